@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -69,6 +70,10 @@ class Imported(Part):
             f"norm were captured with it in {then} mode. {remedy}"
         )
 
+    def _signature(self) -> inspect.Signature:
+        parameters: inspect.Signature = self._programs[0].signature.parameters
+        return parameters
+
     def _written_constants(self) -> list[tuple[str, str, float]]:
         """For a precision report."""
         return self._program(dict(self.named_modules())).constants
@@ -113,7 +118,11 @@ class _Run:
         return leaf
 
     def _casting(self, module: Part) -> AbstractContextManager[None]:
-        return _OwnCaster(NATIVE[module.dtype]).installed() if self._needs_caster else nullcontext()
+        return (
+            _OwnCaster(NATIVE[module.dtype], path=None).installed()
+            if self._needs_caster
+            else nullcontext()
+        )
 
     def values_after(self, block: Block, module: Part, inputs: Any) -> dict[Value, Any]:
         values = dict(zip(block.inputs, inputs, strict=True))

@@ -35,6 +35,7 @@ class LanguageModel(nn.Module[E, D]):
 
     config: LanguageConfig
     lm_head: nn.Linear[E, D]
+    _returns_logits = True
 
     def _add_head(self, embedding: nn.Embedding[E, D]) -> None:
         rows, width = embedding.weight.shape

@@ -82,6 +82,8 @@ class Block(nn.Module[E, D]):
 class ResNet(nn.Module[E, D]):
     """An image classifier of residual blocks (He et al., 2016)."""
 
+    _returns_logits = True
+
     def __init__(self, config: ResNetConfig) -> None:
         super().__init__()
         self.config = ResNetConfig._checked(config)

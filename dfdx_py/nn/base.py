@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -36,6 +37,8 @@ class BaseModule(tree.Branch):
     _hooks: tuple[Hook, ...] = ()
     _around: Callable[..., Any] | None = None
     """Makes each call, as `_around(run, *args, **kwargs)`. A precision plan sets it."""
+    _returns_logits = False
+    """Whether a bare tensor from `forward` is logits, so that a port is judged by their KL."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the module computes. Call the module itself, so that its hooks run too."""
@@ -68,6 +71,10 @@ class BaseModule(tree.Branch):
             if name in ("training", "_hooks"):
                 note(self, name)
             super().__setattr__(name, value)
+
+    def _signature(self) -> inspect.Signature:
+        """The arguments of a call."""
+        return inspect.signature(self.forward)
 
     # Contents
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dfdx_py.dtypes import bf16, f32, f64
 from dfdx_py.errors import ArgumentError
-from dfdx_py.precision.casting import Caster, Exact
+from dfdx_py.precision.casting import Caster, current_caster
 from dfdx_py.precision.formats import NATIVE, PRODUCTS, Format, Target, as_format
 from dfdx_py.tensor import nesting
 from dfdx_py.tensor.dispatch import OP_NAMES, Call
@@ -29,16 +29,20 @@ WIDE_OPS = frozenset(
 
 class _ByKind(Caster):
     def __init__(self, format: Format, narrow: Collection[str], wide: Collection[str]) -> None:
-        super().__init__(format)
+        super().__init__(format, path=None)
         self._narrow, self._wide = narrow, wide
 
+    def format_for(self, op: str, dtypes: set[Any]) -> Format | None:
+        if op in self._narrow:
+            return self.format
+        if len(dtypes) > 1 or (dtypes and op in self._wide):
+            return NATIVE[f64 if f64 in dtypes else f32]
+        return None
+
     def __call__(self, call: Call) -> Any:
-        if call.name in self._narrow:
-            return self.format.run(call)
         dtypes = {x.dtype for x in nesting.floats_in((call.args, call.kwargs))}
-        if len(dtypes) > 1 or (dtypes and call.name in self._wide):
-            return NATIVE[f64 if f64 in dtypes else f32].run(call)
-        return call.run(*call.args, **call.kwargs)
+        format = None if call.name == "assigned" else self.format_for(call.name, dtypes)
+        return format.run(call) if format else call.run(*call.args, **call.kwargs)
 
 
 @contextmanager
@@ -65,8 +69,12 @@ def autocast(
             f"autocast: narrow and wide name ops like 'softmax', each once: {sorted(unknown)}."
         )
     caster = _ByKind(format, (PRODUCTS | more_narrow) - more_wide, WIDE_OPS | more_wide)
-    if any(isinstance(each, Exact) for each in modes.observers):
-        enabled = False  # A model that autocasts itself still needs a true reference.
-    others = tuple(each for each in modes.observers if not isinstance(each, _ByKind))
-    with caster.installed() if enabled else observed_by(others):
+    around = current_caster()
+    if around and around.path is not None:
+        context = around.with_autocast(caster.format_for if enabled else None).installed()
+    elif enabled:
+        context = caster.installed()
+    else:
+        context = observed_by(tuple(x for x in modes.observers if not isinstance(x, _ByKind)))
+    with context:
         yield

@@ -1,20 +1,37 @@
-"""The arguments of one call of a model."""
+"""The arguments of one call of a model, their names, and the labels that may come with them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from dfdx_py.errors import ArgumentError
 from dfdx_py.tensor import Tensor
 
+_Parameter = inspect.Parameter
+_POSITIONAL = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
+_VARIADIC = _Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD
+
 
 class Batch:
     """Positional and keyword arguments together: `Batch(ids, mask=mask)`."""
 
+    _labels: Any = None
+
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args
         self.kwargs = kwargs
+
+    def _mapped(self, function: Callable[[Any], Any]) -> Batch:
+        """The batch with `function` of its arguments and labels, taken together."""
+        args, kwargs, labels = function((self.args, self.kwargs, self._labels))
+        return labelled(Batch(*args, **kwargs), labels)
+
+
+def labelled(batch: Batch, labels: Any) -> Batch:
+    batch._labels = labels
+    return batch
 
 
 def as_batch(given: Any) -> Batch:
@@ -40,3 +57,49 @@ def chosen_batches(
     if not listed:
         raise ArgumentError(f"{op}: batches is empty, or is an iterator used up.")
     return listed
+
+
+def with_labels_apart(signature: inspect.Signature, batch: Batch) -> Batch:
+    """Labels are a last argument, or a keyword `labels`, that `forward` has no place for."""
+
+    def fits(candidate: Batch) -> bool:
+        try:
+            signature.bind(*candidate.args, **candidate.kwargs)
+        except TypeError:
+            return False
+        return True
+
+    args, kwargs = batch.args, batch.kwargs
+    candidates = [] if args and isinstance(args[0], Batch) else [batch]
+    if "labels" in kwargs:
+        others = {name: value for name, value in kwargs.items() if name != "labels"}
+        candidates.append(labelled(Batch(*args, **others), kwargs["labels"]))
+    if len(args) > 1:
+        if not isinstance(args[0], Batch):
+            candidates.append(labelled(Batch(*args[:-1], **kwargs), args[-1]))
+        if len(args) == 2 and isinstance(args[0], Batch | Mapping | tuple):
+            inner = as_batch(args[0])
+            unpacked = labelled(Batch(*inner.args, **kwargs | inner.kwargs), args[1])
+            candidates.insert(0 if _names_inputs(signature, args[0]) else 2, unpacked)
+    return next(filter(fits, candidates), batch)
+
+
+def _names_inputs(signature: inspect.Signature, value: Any) -> bool:
+    """Whether a dict holds keyword arguments, and is not itself an argument."""
+    return isinstance(value, Mapping) and bool(value) and value.keys() <= {*signature.parameters}
+
+
+def input_names(signature: inspect.Signature) -> list[str] | None:
+    """None if `forward` takes arguments of any name."""
+    listed = signature.parameters.values()
+    return None if any(p.kind in _VARIADIC for p in listed) else [p.name for p in listed]
+
+
+def positional_names(signature: inspect.Signature) -> tuple[str, ...]:
+    return tuple(p.name for p in signature.parameters.values() if p.kind in _POSITIONAL)
+
+
+def named_inputs(positional: tuple[str, ...], args: Any, kwargs: Any) -> dict[str, Any]:
+    """Each argument under its parameter's name. Those of `*args` go by their position."""
+    names = *positional, *map(str, range(len(positional), len(args)))
+    return dict(zip(names, args, strict=False)) | dict(kwargs)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from dfdx_py.precision.causes import Fault
-from dfdx_py.precision.experiment import REFERENCE, Experiment
+from dfdx_py.precision.choices import whole
+from dfdx_py.precision.experiment import Experiment
 from dfdx_py.precision.lockstep import Tally
 from dfdx_py.precision.report import Finding
 from dfdx_py.precision.sensitivity import sensitivities
@@ -29,8 +30,7 @@ def findings(
     def measure(suspects: Sequence[Fault]) -> None:
         for path in (fault.path for fault in suspects if fault.path not in impacts):
             experiment.say(f"measuring the impact of {path}")
-            alone = REFERENCE, experiment.format, [path]
-            impacts[path] = max(experiment.error(batch, *alone) for batch in numbers)
+            impacts[path] = max(experiment.impact(batch, whole([path])) for batch in numbers)
 
     def rank(fault: Fault) -> tuple[bool, float, int]:
         """A steep module comes before the ordinary roundings that it magnifies."""
@@ -67,7 +67,7 @@ def _suspects(experiment: Experiment, tallies: dict[str, Tally]) -> list[Fault]:
     found = {t.inner_fault.path: t.inner_fault for t in unseen[:_MOST_SUSPECTS] if t.inner_fault}
     gains, unit = sensitivities(experiment), number(experiment.format.unit)
     rounding = [path for path, tally in tallies.items() if tally.own_error]
-    rounding.sort(key=lambda path: (-gains[path], -tallies[path].own_error))
+    rounding.sort(key=lambda path: (-gains.of_module(path), -tallies[path].own_error))
     for path in rounding[:_MOST_SUSPECTS]:
         own = number(tallies[path].own_error)
         message = f"Its own error is {own}, where one rounding may cost {unit}."

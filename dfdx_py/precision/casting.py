@@ -1,23 +1,38 @@
-"""Running each module's own ops in a format of its own."""
+"""Running each module's own ops in formats of its own."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import math
+import operator
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
-from dfdx_py.dtypes import FLOATS, DType, Float
+from dfdx_py.dtypes import FLOATS, DType, Float, f32, f64
+from dfdx_py.errors import DTypeError
 from dfdx_py.nn import BaseModule, Module, tree
-from dfdx_py.precision.formats import NATIVE, Format
+from dfdx_py.precision.batch import named_inputs, positional_names
+from dfdx_py.precision.choices import Choices
+from dfdx_py.precision.formats import NATIVE, Format, is_wide_buffer
 from dfdx_py.tensor import Tensor, nesting
-from dfdx_py.tensor.dispatch import Call, Observer, observe
+from dfdx_py.tensor.dispatch import Call, observe
 from dfdx_py.tensor.graph import modes, no_grad, observed_by, tick
+from dfdx_py.tensor.primitives import cast
 from dfdx_py.tensor.variable import Variable
 
 M = TypeVar("M", bound=BaseModule)
+
+Through = Callable[[Call, "Caster"], Any]
+"""Gets each op of a placed model before any cast, and returns `caster.run(call)` or the like."""
+
+Autocast = Callable[[str, set[Any]], Format | None]
+"""From an op's name and its operands' dtypes to its format, or None if it runs as it is."""
+
+_LIMITS = f32.max, f64.max
+_itemsize = operator.attrgetter("itemsize")
 
 
 def _named_dtype(call: Call) -> type[Float] | None:
@@ -32,35 +47,109 @@ def _with_dtype(call: Call, dtype: type[DType]) -> Call:
     return call._replace(kwargs=call.kwargs | {"dtype": dtype})
 
 
+def _with_limits_of(format: Format, call: Call) -> Call:
+    """In `-x.dtype.max`, the limit of a wide x stands for that of the op."""
+
+    def is_limit(value: Any) -> bool:
+        return type(value) is float and format.max < abs(value) in _LIMITS
+
+    def limited(value: Any) -> Any:
+        return math.copysign(format.max, value) if is_limit(value) else value
+
+    if not any(map(is_limit, (*call.args, *call.kwargs.values()))):
+        return call
+    kwargs = {name: limited(value) for name, value in call.kwargs.items()}
+    return call._replace(args=tuple(map(limited, call.args)), kwargs=kwargs)
+
+
 def widest(formats: Iterable[Format]) -> Format:
     return min(formats, key=lambda format: (format.eps, -format.max))
 
 
 class Caster:
-    """The observer that casts each op's inputs, during one call of one module.
+    """The observer that casts each op's operands and results, during one call of one module.
 
     A value that the module itself casts wider, and what it computes from that, stays wider. But
     an op that is asked for a `borrowed` dtype gives the module's own: in `dtype=x.dtype`, that is
     only what the module before happened to hand over.
     """
 
-    def __init__(self, format: Format, borrowed: Collection[type[DType]] = ()) -> None:
-        self.format, self._borrowed = format, borrowed
+    autocast: Autocast | None = None
+    """What the model's own code has entered around this call."""
+
+    def __init__(
+        self,
+        format: Format,
+        borrowed: Collection[type[DType]] = (),
+        results: Format | None = None,
+        follows_autocast: bool = False,
+        path: str | None = "",
+        through: Through | None = None,
+    ) -> None:
+        self.format, self.results, self._borrowed = format, results or format, borrowed
+        self._follows_autocast, self._through = follows_autocast, through
+        self.path = path
+        """That of its module, or None outside a plan."""
         self._kept_wide: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __call__(self, call: Call) -> Any:
-        inputs = nesting.floats_in((call.args, call.kwargs)) if self._kept_wide else ()
-        kept = [NATIVE[x.dtype] for x in inputs if id(x) in self._kept_wide]
+        return self._through(call, self) if self._through else self.run(call)
+
+    def formats(self, call: Call) -> tuple[Format, Format]:
+        """Those of an op's operands and results. `to` and `assigned` round only their result."""
+        kept = self._kept_among(call)
+        return (kept, kept) if kept else (self.format, self.results)
+
+    def _kept_among(self, call: Call) -> Format | None:
+        """The format that the model's own code, and not the plan, chooses for this op."""
+        # Batch norm takes wide statistics beside narrow values.
+        has_buffer = call.name != "batch_norm" and any(map(is_wide_buffer, call.args))
+        autocast = self.autocast if self._follows_autocast else None
+        if not (self._kept_wide or has_buffer or autocast):
+            return None
+        inputs = nesting.floats_in((call.args, call.kwargs))
+        kept = [
+            x.dtype
+            for x in inputs
+            if id(x) in self._kept_wide or (has_buffer and is_wide_buffer(x))
+        ]
+        if autocast:
+            # Its own narrow results stay as they are, and anything else is the model's dtype.
+            dtypes = {min(x.dtype, self.format.storage, key=_itemsize) for x in inputs}
+            if chosen := autocast(call.name, dtypes.union(kept)):
+                return chosen
+            if len(dtypes) == 1 and not kept and dtypes != {self.format.storage}:
+                return NATIVE[dtypes.pop()]
+        return widest([*(NATIVE[dtype] for dtype in kept), self.format]) if kept else None
+
+    def run(self, call: Call) -> Any:
+        if call.name == "assigned":
+            return self._assigned(*call.args)
+        kept = self._kept_among(call)
         if (named := _named_dtype(call)) in self._borrowed:
-            call = _with_dtype(call, self.format.storage)
+            call = _with_dtype(call, self.results.storage)
         if call.name == "to":
             result = call.run(*call.args)
+        elif kept:
+            result = kept.run(_with_limits_of(kept, call))
         else:
-            result = (widest(kept) if kept else self.format).run(call)
-        if kept or named:
+            results = self.format if named else self.results
+            result = self.format.run(_with_limits_of(self.results, call), results)
+        if kept or (named and named not in self._borrowed):
             for x in nesting.floats_in(result):
                 if x.dtype.itemsize > self.format.storage.itemsize:
                     self._kept_wide[id(x)] = x
+        return result
+
+    def _assigned(self, target: Tensor, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.dtype.is_float and target.dtype.is_float):
+            return value
+        is_simulated = self.results.simulates == "values" and not is_wide_buffer(target)
+        return cast(self.results.stored(value) if is_simulated else value, target.dtype)
+
+    def with_autocast(self, autocast: Autocast | None) -> Self:
+        result = copy.copy(self)
+        result.autocast = autocast
         return result
 
     def installed(self) -> AbstractContextManager[None]:
@@ -69,18 +158,15 @@ class Caster:
         return observed_by((self, *others))
 
 
+def current_caster() -> Caster | None:
+    return next((each for each in modes.observers if isinstance(each, Caster)), None)
+
+
 class Exact(Caster):
-    """Keeps the reference in f64, also where the model asks for f32.
+    """Keeps the reference in f64, also where the model asks for f32 or enters an autocast."""
 
-    `through(call, run)` may take each op in hand, and run it in other ways too.
-    """
-
-    def __init__(self, format: Format, through: Callable[[Call, Observer], Any] | None) -> None:
-        super().__init__(format, FLOATS)
-        self._through = through
-
-    def __call__(self, call: Call) -> Any:
-        return self._through(call, super().__call__) if self._through else super().__call__(call)
+    def __init__(self, format: Format, path: str, through: Through | None, **_: Any) -> None:
+        super().__init__(format, FLOATS, path=path, through=through)
 
 
 class Scope:
@@ -90,8 +176,34 @@ class Scope:
         self._format, self._caster = format, caster
 
     def __call__(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._caster(self._format).installed():
+        caster = self._caster(self._format)
+        if around := current_caster():
+            caster.autocast = around.autocast
+        with caster.installed():
             return run(*args, **kwargs)
+
+
+class InputCheck:
+    """Refuses a narrow tensor for an input that the plan needs wide."""
+
+    def __init__(self, choices: Choices, positional: tuple[str, ...], scope: Any) -> None:
+        self._names, self._wide = sorted(choices.names("inputs")), choices.wide.storage
+        self._positional, self._scope = positional, scope
+
+    def __call__(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = named_inputs(self._positional, args, kwargs)
+        for name in self._names:
+            for dtype in self.float_dtypes(given.get(name)):
+                if dtype.itemsize < self._wide.itemsize:
+                    raise DTypeError(
+                        f"the plan needs the input {name} in {self._wide}, got {dtype}: rounding "
+                        f"it spoils the result. Keep it in {self._wide} from where it is made."
+                    )
+        return self._scope(run, *args, **kwargs)
+
+    @staticmethod
+    def float_dtypes(value: Any) -> list[Any]:
+        return [x.dtype for x in nesting.floats_in(value)]
 
 
 @no_grad()
@@ -99,31 +211,49 @@ def converted(variable: Any, format: Format) -> Any:
     """A new parameter or buffer, as the format holds it."""
     with observed_by(()):
         result = variable._converted(format.storage)
-        if format.simulates == "values" and result.dtype.is_float:
-            wide = getattr(result, "_wide", False)
-            result.assign(result.detach() if wide else format.stored(variable))
+        if format.simulates == "values" and result.dtype.is_float and not is_wide_buffer(result):
+            result.assign(format.stored(variable))
     return result
+
+
+def storage_formats(model: BaseModule, choices: Choices) -> dict[int, tuple[Variable, Format]]:
+    """By id, each parameter and buffer with the widest format that one of its owners asks for."""
+    found: dict[int, tuple[Variable, Format]] = {}
+    for path, module in model.named_modules():
+        for name, variable in tree.members(module, Variable):
+            format = choices.storage(path, name)
+            _, earlier = found.get(id(variable), (variable, format))
+            found[id(variable)] = variable, widest([earlier, format])
+    return found
 
 
 def placed(
     model: M,
-    format_of: Callable[[str], Format],
-    caster: Callable[[Format], Caster],
+    choices: Choices,
+    caster: Callable[..., Caster] = Caster,
     convert: Callable[[Variable, Format], Variable] = converted,
+    through: Through | None = None,
+    borrowed: Collection[type[DType]] = (),
 ) -> M:
-    """A copy in which the module at each path stores and computes in `format_of(path)`."""
-    formats = [format_of(path) for path, _ in model.named_modules()]
-    users: dict[int, tuple[Variable, list[Format]]] = {}
-    for module, format in zip(model.modules(), formats, strict=True):
-        for _, variable in tree.members(module, Variable):
-            users.setdefault(id(variable), (variable, []))[1].append(format)
+    """A copy that stores and computes as chosen."""
     # deepcopy takes these for copies that it has made already.
-    made = {key: convert(variable, widest(needs)) for key, (variable, needs) in users.items()}
+    made = {key: convert(*need) for key, need in storage_formats(model, choices).items()}
     result = copy.deepcopy(model, made)
-    for module, format in zip(result.modules(), formats, strict=True):
-        module._around = Scope(format, caster)
+    for path, module in result.named_modules():
+        operands, results = choices.format("operands", path), choices.format("results", path)
+        made_for_it = functools.partial(
+            caster,
+            borrowed=[choices.narrow.storage, *borrowed],
+            results=results,
+            follows_autocast=operands is results is choices.narrow,
+            path=path,
+            through=through,
+        )
+        module._around = Scope(operands, made_for_it)
         if isinstance(module, Module):
-            module._dtype = format.storage
+            module._dtype = operands.storage
+    if choices.names("inputs"):
+        result._around = InputCheck(choices, positional_names(model._signature()), result._around)
     return result
 
 

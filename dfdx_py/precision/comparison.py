@@ -28,7 +28,7 @@ def compare(
     *inputs: Any,
     dtype: Target = f16,
     batches: Iterable[Any] | None = None,
-    metric: Metric = "l2",
+    metric: Metric | None = None,
     tolerance: float | None = None,
     loss: Callable[..., Tensor] | None = None,
     targets: Any = None,
@@ -64,12 +64,14 @@ def examine(
     format = experiment.format
     experiment.say(f"running the model in {format}")
     measures = {**METRICS, "chosen": experiment.measure}
-    if logits_in(experiment.expected[0]) is None:
+    if not logits_in(experiment.expected[0]):
         del measures["kl"], measures["top1"]
     errors = dict.fromkeys([*measures, "floor"], 0.0)
     for batch in numbers:
         expected = experiment.expected[batch]
-        output = experiment.run(experiment.copy(format), batch, format)
+        output = experiment.run(
+            experiment.copy(experiment.all_narrow), batch, experiment.all_narrow
+        )
         found = {name: measure(expected, output) for name, measure in measures.items()}
         found["floor"] = METRICS["l2"](expected, nesting.floats_mapped(format.stored, expected))
         errors = {name: max(error, errors[name]) for name, error in found.items()}

@@ -4,41 +4,108 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING, Any
 
-from dfdx_py.dtypes import f32, f64
+import numpy as np
+
+from dfdx_py.dtypes import Float, f32, f64
 from dfdx_py.errors import ArgumentError, DTypeError
+from dfdx_py.kernels.array import dense
+from dfdx_py.kernels.numpy.device import NumpyCpu
 from dfdx_py.nn import BaseModule, Parameter, tree
-from dfdx_py.precision.batch import Batch
-from dfdx_py.precision.casting import Caster, Exact, converted, placed
+from dfdx_py.precision import metrics
+from dfdx_py.precision.batch import Batch, named_inputs, positional_names, with_labels_apart
+from dfdx_py.precision.casting import Caster, Exact, Through, converted, placed
+from dfdx_py.precision.choices import Choice, Choices, whole
 from dfdx_py.precision.formats import NATIVE, Format, Target, as_format
-from dfdx_py.precision.metrics import Metric, as_measure
-from dfdx_py.tensor import checks, nesting
-from dfdx_py.tensor.dispatch import Call, Observer
+from dfdx_py.precision.usage import Usage
+from dfdx_py.tensor import Tensor, nesting
+from dfdx_py.tensor.dispatch import Call
 from dfdx_py.tensor.graph import no_grad, observed_by, recording
 from dfdx_py.tensor.journal import undone
 from dfdx_py.tensor.ops.logic import isnan
 from dfdx_py.tensor.stream import stream
 from dfdx_py.tensor.variable import Variable
 
+if TYPE_CHECKING:
+    from dfdx_py.precision.sensitivity import Sensitivities
+
 REFERENCE = NATIVE[f64]
-TOLERATED_UNITS = 4
-"""The default tolerance, in rounding units of the target."""
+EXACT = Choices(REFERENCE, REFERENCE)
 
 Progress = Callable[[str], object]
+
+_LARGEST_KEPT = 1 << 22
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """A context free of the caller's observers, which leaves the random stream where it was."""
-    counter = stream.counter
-    try:
-        with observed_by(()), no_grad():
-            yield
-    finally:
-        stream.counter = counter
+    """A context free of the caller's observers, whose random draws no other code notices."""
+    with stream.detour(), observed_by(()), no_grad():
+        yield
+
+
+class _Widened(Parameter):
+    """A parameter of a wider dtype than its memory. A caster converts it for each op."""
+
+    __slots__ = ("_dtype",)
+
+    def __init__(self, value: Tensor, dtype: type[Float]) -> None:
+        self._dtype = dtype
+        super().__init__(value)
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+
+class _Spilled:
+    """A tensor that waits in a file."""
+
+    def __init__(self, x: Tensor, file: IO[bytes]) -> None:
+        self._file, self._start = file, file.seek(0, 2)
+        self._device, self._layout = x._device, dense(x.shape, x._array.dtype)
+        x._device.to_numpy(x._array).tofile(file)
+
+    def read(self) -> Tensor:
+        self._file.seek(self._start)
+        layout, device = self._layout, self._device
+        values = np.fromfile(self._file, layout.dtype.numpy, layout.size).reshape(layout.shape)
+        return Tensor(device.from_numpy(values, share=isinstance(device, NumpyCpu)), device)
+
+
+class Outputs:
+    """The reference's output for each batch. Large tensors, such as logits, wait in a file."""
+
+    def __init__(self) -> None:
+        self._outputs: list[tuple[Any, dict[int, _Spilled]]] = []
+        self._file: IO[bytes] | None = None
+        self.sizes: list[int] = []
+
+    def append(self, output: Any) -> None:
+        spilled: dict[int, _Spilled] = {}
+
+        def put_away(x: Tensor) -> Tensor:
+            if x._array.layout.nbytes <= _LARGEST_KEPT:
+                return x
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            marker: Tensor = Tensor(x._device.empty(dense((0,), x.dtype)), x._device)
+            spilled[id(marker)] = _Spilled(x, self._file)
+            return marker
+
+        self.sizes.append(sum(x.size for x in nesting.tensors_in(output)))
+        self._outputs.append((nesting.mapped(put_away, output), spilled))
+
+    def __getitem__(self, number: int) -> Any:
+        output, spilled = self._outputs[number]
+        return nesting.mapped(lambda x: spilled[id(x)].read() if id(x) in spilled else x, output)
 
 
 class Experiment:
@@ -50,36 +117,72 @@ class Experiment:
         model: BaseModule,
         batches: list[Batch],
         target: Target,
-        metric: Metric,
+        metric: metrics.Metric | None,
         tolerance: float | None,
         progress: Progress | None,
     ) -> None:
         if not isinstance(model, BaseModule):
             raise DTypeError(f"{op}: the model must be an nn.Module, got {type(model).__name__}.")
-        self.model, self.batches, self.format = model, batches, as_format(op, target)
+        self.model, self.format = model, as_format(op, target)
         if self.format is REFERENCE:
             raise ArgumentError(f"{op}: f64 is the reference. Choose a narrower target.")
         self.wide_format = REFERENCE if self.format is NATIVE[f32] else NATIVE[f32]
-        self.sensitivities: dict[str, float] | None = None
-        self.metric, self.measure = as_measure(op, metric)
-        self.tolerance = TOLERATED_UNITS * self.format.unit
-        if tolerance is not None:
-            self.tolerance = checks.number(op, "tolerance", tolerance, 0)
+        self.all_narrow = Choices(self.format, self.wide_format)
+        criterion = metrics.asked_for(op, self.format, metric, tolerance)
+        signature = model._signature()
+        self.batches = [with_labels_apart(signature, batch) for batch in batches]
+        self._positional = positional_names(signature)
+        self.sensitivities: Sensitivities | None = None
         self.say = progress or (lambda text: None)
         self.modules = dict(model.named_modules())
+        self.expected, self.usages = Outputs(), list[Usage]()
+        self.state: dict[str, str] = {}
+        """For each float parameter or buffer that a call assigns to, the module that does."""
         self._converted: dict[tuple[int, Format], Any] = {}
-        self.say("running the f64 reference")
-        self.expected: list[Any] = []
         self._first_draws = [stream.counter]
-        originals = {id(variable): name for name, variable in tree.variables(model)}
-        checked = functools.partial(_refuse_originals, op, originals)
+        self._originals = {id(variable): name for name, variable in tree.variables(model)}
         for number in range(len(batches)):
-            self.expected.append(self.run(self.reference(checked), number, REFERENCE))
-            self._first_draws.append(stream.counter)
-            _check_reference(op, self.expected[-1], number)
+            self._run_reference(op, number)
+        self.has_logits = self._returns_logits()
+        if metric is None and tolerance is None and self.has_logits:
+            criterion = metrics.for_logits(self.format, self.expected[0])
+        self.metric, self.measure, self.tolerance = criterion
+
+    def _run_reference(self, op: str, number: int) -> None:
+        def checked(call: Call, caster: Caster) -> Any:
+            _refuse_originals(op, self._originals, call)
+            return usage.see(call, caster)
+
+        self.say(f"running the f64 reference on batch {number + 1} of {len(self.batches)}")
+        usage, model = Usage(), self.reference(checked)
+        output = self.run(model, number, EXACT)
+        _check_reference(op, output, number)
+        self._first_draws.append(stream.counter)
+        self.expected.append(output)
+        self.usages.append(usage)
+        written = usage.written
+        self.state |= {
+            name: written[id(x)] for name, x in tree.variables(model) if id(x) in written
+        }
+
+    def _returns_logits(self) -> bool:
+        """Whether the model, an output's name, labels or the size of a vocabulary say so."""
+        output, labels = self.expected[0], self.batches[0]._labels
+        if not (logits := metrics.logits_in(output)):
+            return False
+        rows, width = max(self.usages[0].tables, default=(0, 0))
+        return bool(
+            self.model._returns_logits
+            or metrics.named_logits(output)
+            or (isinstance(labels, Tensor) and not labels.dtype.is_float)
+            or width != rows == logits[0].shape[-1]
+        )
 
     def convert(self, variable: Variable, format: Format) -> Variable:
-        """`converted`, sharing memory with earlier copies of the model."""
+        """`converted`, sharing memory with the model or with earlier copies. Not for training."""
+        is_exact = format is REFERENCE or (format is NATIVE[f32] and variable.dtype is not f64)
+        if is_exact and isinstance(variable, Parameter):
+            return _Widened(variable.detach(), format.storage)
         key = id(variable), format
         if key not in self._converted:
             self._converted[key] = converted(variable, format)
@@ -87,39 +190,64 @@ class Experiment:
         return result
 
     def copy(
-        self, format: Format, other: Format = REFERENCE, at: Collection[str] = ()
+        self, choices: Choices, through: Through | None = None, *, trains: bool = False
     ) -> BaseModule:
-        """The model in `format`, but in `other` at some paths."""
-        borrowed = [self.format.storage] + [REFERENCE.storage] * (format is REFERENCE)
-        caster = functools.partial(Caster, borrowed=borrowed)
-        return placed(self.model, lambda p: other if p in at else format, caster, self.convert)
+        """The model as chosen. Only one that `trains` gives its parameters true gradients."""
+        convert = converted if trains else self.convert
+        # In a copy with f64 modules, a narrow one may be handed f64 and ask for `x.dtype`.
+        borrowed = [f64] if choices.wide is not self.wide_format else []
+        return placed(self.model, choices, Caster, convert, through, borrowed)
 
-    def reference(self, through: Callable[[Call, Observer], Any] | None = None) -> BaseModule:
-        caster = functools.partial(Exact, through=through)
-        return placed(self.model, lambda path: REFERENCE, caster, self.convert)
+    def reference(self, through: Through | None = None, *, trains: bool = False) -> BaseModule:
+        return placed(self.model, EXACT, Exact, converted if trains else self.convert, through)
 
-    def traced_run(self, model: BaseModule, number: int, inputs_in: Format | None = None) -> Any:
-        """The output for one batch, whose float inputs are as given or in a format."""
-        arguments = self.batches[number].args, self.batches[number].kwargs
+    def inputs(self, number: int) -> dict[str, Any]:
+        """One batch's arguments by name."""
+        return named_inputs(
+            self._positional, self.batches[number].args, self.batches[number].kwargs
+        )
+
+    @functools.cached_property
+    def float_inputs(self) -> list[str]:
+        """The names of the arguments that hold float tensors."""
+        named = (each for n in range(len(self.batches)) for each in self.inputs(n).items())
+        return [*dict.fromkeys(name for name, value in named if nesting.floats_in(value))]
+
+    @functools.cached_property
+    def everything(self) -> frozenset[Choice]:
+        """The choices that make the whole model and its inputs wide."""
+        return whole(self.modules).union(("inputs", name) for name in self.float_inputs)
+
+    def traced_run(self, model: BaseModule, number: int, choices: Choices | None) -> Any:
+        """The output for one batch, whose float inputs are rounded as chosen, or else as given."""
+        batch = self.batches[number]
         stream.counter = self._first_draws[number]
         with recording(True), undone():
             tensors = {
-                id(x): inputs_in.stored(x) if inputs_in and x.dtype.is_float else x
-                for x in nesting.tensors_in(arguments)
+                id(x): choices.format("inputs", name).stored(x)
+                if choices and x.dtype.is_float
+                else x
+                for name, value in self.inputs(number).items()
+                for x in nesting.tensors_in(value)
             }
-            args, kwargs = copy.deepcopy(arguments, tensors)  # The model may add to a cache.
+            # The model may add to a cache.
+            args, kwargs = copy.deepcopy((batch.args, batch.kwargs), tensors)
             return model(*args, **kwargs)
 
-    def run(self, model: BaseModule, number: int, inputs_in: Format | None = None) -> Any:
+    def run(self, model: BaseModule, number: int, choices: Choices | None) -> Any:
         """Frozen, and not under `no_grad`, as a forward pass may take gradients of its own."""
-        output = self.traced_run(model.freeze(), number, inputs_in)
+        output = self.traced_run(model.freeze(), number, choices)
         return nesting.mapped(lambda x: x.detach(), output)
 
-    def error(self, number: int, format: Format, other: Format, at: Collection[str]) -> float:
+    def error(self, number: int, choices: Choices) -> float:
         """That of a `copy` on one batch. It is a new one, as a model may remember its last call."""
-        inputs_in = REFERENCE if format is REFERENCE else None
-        output = self.run(self.copy(format, other, at), number, inputs_in)
+        output = self.run(self.copy(choices), number, choices)
         return self.measure(self.expected[number], output)
+
+    def impact(self, number: int, narrow: Iterable[Choice]) -> float:
+        """The error on one batch when only these are narrow, and all else is f64."""
+        others = self.everything.difference(narrow)
+        return self.error(number, replace(self.all_narrow, wide=REFERENCE, chosen=others))
 
     def parameters_of(self, paths: Iterable[str]) -> int:
         """How many numbers these modules' own parameters hold, a tied one counted once."""
@@ -127,14 +255,13 @@ class Experiment:
         return sum({id(x): x.size for named in owned for _, x in named}.values())
 
 
-def _refuse_originals(op: str, originals: dict[int, str], call: Call, run: Observer) -> Any:
+def _refuse_originals(op: str, originals: dict[int, str], call: Call) -> None:
     for x in nesting.floats_in((call.args, call.kwargs)):
         if id(x) in originals:
             raise ArgumentError(
                 f"{op}: a copy of the model still uses the original's {originals[id(x)]}, so it "
                 "cannot be converted. A lambda or a hook closes over it: use a method instead."
             )
-    return run(call)
 
 
 def _check_reference(op: str, output: Any, number: int) -> None:

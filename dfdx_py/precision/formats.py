@@ -14,7 +14,9 @@ from dfdx_py.dtypes import FLOATS, DType, Float, f16, f32, f64, parse_dtype, pla
 from dfdx_py.errors import DTypeError
 from dfdx_py.kernels.formulas import Expr, Formula
 from dfdx_py.kernels.formulas import expression as m
+from dfdx_py.nn import Buffer
 from dfdx_py.precision.accumulation import SUMMED_IN_F16
+from dfdx_py.precision.mixed_ops import with_narrow_weight, with_wide_result
 from dfdx_py.tensor import Tensor, nesting
 from dfdx_py.tensor.dispatch import Call, record
 from dfdx_py.tensor.primitives import cast
@@ -27,6 +29,16 @@ PRODUCTS = frozenset(
     }
 )
 """The ops that hardware runs on its matrix units."""
+
+MOVES = frozenset(
+    {
+        *("reshape", "flatten", "expand_dims", "squeeze", "permute_dims", "matrix_transpose"),
+        *("broadcast_to", "swapaxes", "moveaxis", "flip", "getitem", "split", "unstack"),
+    }
+)
+"""The ops that only rearrange values, so that a wider result would hold nothing more."""
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 def nearest(size: Expr, eps: Expr, smallest_normal: Expr, largest: Expr) -> Expr:
@@ -75,20 +87,44 @@ class Format:
         """x as the format holds it."""
         return self._rounded(x) if self.simulates == "values" else cast(x, self.storage)
 
-    def run(self, call: Call) -> Any:
-        """The op with its float inputs in this format."""
+    def run(self, call: Call, results: Format | None = None) -> Any:
+        """The op with its float operands in this format, and its results in that one or this."""
+        results = results or self
+        if results.eps < self.eps and call.name not in MOVES:
+            args, kwargs = self._operands(call)
+            if self.simulates is None and (product := with_wide_result(call.run, results.storage)):
+                return product(*args, **kwargs)
+            return results.run(call._replace(args=args, kwargs=kwargs))
+        if self.simulates is None and (frugal := with_narrow_weight(call, self.storage)):
+            result = frugal()
+        else:
+            args, kwargs = self._operands(call)
+            result = call.run(*args, **kwargs)
+            if self.simulates == "sums" and call.name in SUMMED_IN_F16:
+                result = SUMMED_IN_F16[call.name](result, *args, **kwargs)
+        if results.simulates == "values" or results.eps > self.eps:
+            return nesting.floats_mapped(results.stored, result)
+        return result
+
+    def _operands(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
         rounds_factors = self.simulates == "factors" and call.name in PRODUCTS
 
-        def as_input(x: Tensor) -> Tensor:
-            if getattr(x, "_wide", False):  # A running statistic stays at least f32.
+        def as_operand(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x if type(x) in _PLAIN else nesting.floats_mapped(as_operand, x)
+            if not x.dtype.is_float:
+                return x
+            if is_wide_buffer(x):
                 return cast(x, self.storage.compute)
             return self._rounded(x) if rounds_factors else self.stored(x)
 
-        args, kwargs = nesting.floats_mapped(as_input, (call.args, call.kwargs))
-        result = call.run(*args, **kwargs)
-        if self.simulates == "sums" and call.name in SUMMED_IN_F16:
-            return SUMMED_IN_F16[call.name](result, *args, **kwargs)
-        return nesting.floats_mapped(self.stored, result) if self.simulates == "values" else result
+        kwargs = {name: as_operand(value) for name, value in call.kwargs.items()}
+        return tuple(map(as_operand, call.args)), kwargs
+
+
+def is_wide_buffer(x: object) -> bool:
+    """Whether it stays at least f32 in any model, as a running statistic does."""
+    return isinstance(x, Buffer) and x._wide
 
 
 def _simulated(name: str, kind: Any) -> Format:

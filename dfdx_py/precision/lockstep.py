@@ -17,11 +17,11 @@ from dfdx_py.dtypes import f64
 from dfdx_py.nn import tree
 from dfdx_py.precision.casting import Caster, converted, intercept
 from dfdx_py.precision.causes import Fault, Operand, diagnose, noticeable
-from dfdx_py.precision.experiment import REFERENCE, Experiment
+from dfdx_py.precision.experiment import EXACT, Experiment
 from dfdx_py.precision.replay import Replay
 from dfdx_py.precision.statistics import Range, Survey, survey
 from dfdx_py.tensor import Tensor, nesting
-from dfdx_py.tensor.dispatch import Call, Observer
+from dfdx_py.tensor.dispatch import Call
 from dfdx_py.tensor.primitives import cast
 from dfdx_py.tensor.variable import Variable
 
@@ -74,7 +74,10 @@ class Lockstep:
         self._unfinished: dict[str, Tally] = {}
         self.tallies: dict[str, Tally] = {}
         """In the order of their last return, so that no error comes before its origin."""
-        model, narrow = experiment.reference(self._op), experiment.copy(self._format).freeze()
+        model, narrow = (
+            experiment.reference(self._op),
+            experiment.copy(experiment.all_narrow).freeze(),
+        )
         pairs = zip(tree.variables(model), tree.variables(narrow), strict=True)
         self._twins: dict[int, tuple[str | None, Tensor, int, Any]] = {
             id(x): (name, x, x._written, twin) for (name, x), (_, twin) in pairs
@@ -82,7 +85,7 @@ class Lockstep:
         intercept(model, self._module)
         for number in numbers:
             experiment.say(f"following batch {number + 1} op by op")
-            experiment.run(model, number, REFERENCE)
+            experiment.run(model, number, EXACT)
         self._shadows.clear()
         self._twins.clear()
 
@@ -137,7 +140,7 @@ class Lockstep:
         found = survey(self._format, cast(x, f64), narrow)
         return self._remember(x, _Shadow(narrow, narrow, found, weight=name))
 
-    def _op(self, call: Call, exactly: Observer) -> Any:
+    def _op(self, call: Call, caster: Caster) -> Any:
         frame, format, replay = self._frames[-1], self._format, Replay(call, self._format)
         shadows = {id(x): self._shadow_of(x) for x in replay.inputs}
         for shadow in shadows.values():
@@ -151,7 +154,7 @@ class Lockstep:
         owns = replay.narrowly(frame.own, own)
         wholes = replay.narrowly(frame.whole, lambda x: shadows[id(x)].whole)
         # An op may return its input, whose shadow must stay what it is.
-        result = nesting.mapped(lambda x: x.detach() if id(x) in shadows else x, exactly(call))
+        result = nesting.mapped(lambda x: x.detach() if id(x) in shadows else x, caster.run(call))
         self._time += 1
         for number, x in enumerate(nesting.tensors_in(result)):
             if owns[number].shape != x.shape:

@@ -1,17 +1,18 @@
-"""How far a model's outputs are from the reference's."""
+"""How far a model's outputs are from the reference's, and how far they may be."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dfdx_py.dtypes import f64, plain_spelling
 from dfdx_py.errors import ArgumentError
-from dfdx_py.tensor import Tensor, nesting
+from dfdx_py.precision.formats import Format
+from dfdx_py.tensor import Tensor, checks, nesting
 from dfdx_py.tensor.primitives import cast
 
 Values = NDArray[np.float64]
@@ -19,57 +20,86 @@ Measure = Callable[[Any, Any], float]
 Metric = str | Callable[[Any, Any], float | Tensor]
 """A name, or a function of the reference's output and the other one, both in f64."""
 
+KL_TOLERANCE, LARGEST_TOLERANCE, TOLERATED_UNITS = 5e-3, 2e-2, 4
+_CHUNK = 1 << 16
 
-def _on_host(x: Tensor) -> Values:
-    return np.atleast_1d(cast(x, f64).numpy())
+
+def row_chunks(*tensors: Tensor) -> Iterator[list[Values]]:
+    """The same few rows of each in f64 at a time, since logits can outweigh their model."""
+    width = tensors[0].shape[-1] if tensors[0].ndim else 1
+    if not tensors[0].size:
+        return
+    tables = [x._device.to_numpy(x._array).reshape(-1, width) for x in tensors]
+    step = max(_CHUNK // width, 1)
+    for start in range(0, len(tables[0]), step):
+        yield [table[start : start + step].astype(np.float64, copy=False) for table in tables]
+
+
+def _norm(values: Values) -> float:
+    peak = float(np.abs(values).max(initial=0))
+    return peak * math.sqrt(np.square(values / peak).sum()) if peak else 0
 
 
 @np.errstate(all="ignore")
-def relative_l2(reference: Values, values: Values) -> float:
+def _relative_l2(chunks: Iterator[list[Values]]) -> float:
     """Infinite if one has an infinity or a NaN that the other lacks."""
-    counted = np.isfinite(reference) | (reference != values)
-    reference, difference = reference[counted], values[counted] - reference[counted]
-    if not difference.any():
-        return 0.0
-    peak = np.abs(reference).max()
-    error = np.linalg.norm(difference / peak) / np.linalg.norm(reference / peak)
-    return float(error) if np.isfinite(error) else math.inf
+    wrong = size = 0.0
+    for reference, values in chunks:
+        difference = values - reference
+        if not np.isfinite(difference).all():
+            counted = np.isfinite(reference) | (reference != values)
+            reference, difference = reference[counted], difference[counted]
+        wrong, size = math.hypot(wrong, _norm(difference)), math.hypot(size, _norm(reference))
+    error = wrong / size if size else math.inf if wrong else 0.0
+    return math.inf if math.isnan(error) else error
 
 
-@np.errstate(all="ignore")
-def _centered_l2(reference: Values, values: Values) -> float:
+def _l2(reference: Tensor, other: Tensor) -> float:
+    return _relative_l2(row_chunks(reference, other))
+
+
+def _centered_l2(reference: Tensor, other: Tensor) -> float:
+    def centered(pair: list[Values]) -> list[Values]:
+        where = np.isfinite(pair[0])
+        counts = np.maximum(where.sum(-1, keepdims=True), 1)
+        return [x - x.sum(-1, keepdims=True, where=where) / counts for x in pair]
+
     if reference.size <= 1:
-        return relative_l2(reference, values)
-    axis, where = -1 if reference.shape[-1] > 1 else None, np.isfinite(reference)
-    counts = np.maximum(where.sum(axis, keepdims=True), 1)
-    centered = (x - x.sum(axis, keepdims=True, where=where) / counts for x in (reference, values))
-    return relative_l2(*centered)
+        return _l2(reference, other)
+    if reference.shape[-1] == 1:
+        reference, other = reference.reshape(-1), other.reshape(-1)
+    return _relative_l2(map(centered, row_chunks(reference, other)))
 
 
-def _log_softmax(logits: Values) -> Values:
+def log_softmax(logits: Values) -> Values:
     shifted = logits - logits.max(-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
 @np.errstate(all="ignore")
-def _divergence(reference: Values, values: Values) -> float:
-    expected, found = _log_softmax(reference), _log_softmax(values)
-    terms = np.where(expected > -math.inf, np.exp(expected) * (expected - found), 0)
-    mean = float(terms.sum(-1).mean())
+def _divergence(reference: Tensor, other: Tensor) -> float:
+    total = 0.0
+    for pair in row_chunks(reference, other):
+        expected, found = map(log_softmax, pair)
+        total += np.sum(np.exp(expected) * (expected - found), where=expected > -math.inf)
+    mean = float(total) * reference.shape[-1] / reference.size
     return max(mean, 0.0) if math.isfinite(mean) else math.inf
 
 
-def _disagreement(reference: Values, values: Values) -> float:
-    differs = (reference.argmax(-1) != values.argmax(-1)) | ~np.isfinite(values.max(-1))
-    return float(differs.mean())
+def _disagreement(reference: Tensor, other: Tensor) -> float:
+    differing = sum(
+        int(((expected.argmax(-1) != found.argmax(-1)) | ~np.isfinite(found.max(-1))).sum())
+        for expected, found in row_chunks(reference, other)
+    )
+    return differing * reference.shape[-1] / reference.size
 
 
-def _worst_output(measure: Callable[[Values, Values], float]) -> Measure:
+def _worst_output(measure: Callable[[Tensor, Tensor], float]) -> Measure:
     def one(reference: Tensor, other: Tensor) -> float:
         if reference.shape != other.shape:
             return math.inf
         if reference.dtype.is_float:
-            return measure(_on_host(reference), _on_host(other))
+            return measure(reference, other)
         return int(np.count_nonzero(reference.numpy() != other.numpy())) / max(reference.size, 1)
 
     def worst(reference: Any, output: Any) -> float:
@@ -79,32 +109,45 @@ def _worst_output(measure: Callable[[Values, Values], float]) -> Measure:
     return worst
 
 
-def logits_in(output: Any) -> Tensor | None:
-    """The float output named logits, else the first, if its last axis can hold classes."""
-    named = {name: x for name, x in nesting.named_tensors(output) if x.dtype.is_float}
-    x = named.get("logits", next(iter(named.values()), None))
-    return x if x is not None and x.size and x.shape[-1:] > (1,) else None
+def _holds_classes(x: Tensor) -> bool:
+    return x.dtype.is_float and x.size > 0 and x.shape[-1:] > (1,)
 
 
-def _on_logits(measure: Callable[[Values, Values], float]) -> Measure:
+def named_logits(output: Any) -> list[Tensor]:
+    """The outputs with "logits" in their name, if their last axis can hold classes."""
+    return [
+        x for name, x in nesting.named_tensors(output) if "logits" in name and _holds_classes(x)
+    ]
+
+
+def logits_in(output: Any) -> list[Tensor]:
+    """`named_logits`, or else the first float output if its last axis can hold classes."""
+    return named_logits(output) or [*filter(_holds_classes, nesting.floats_in(output)[:1])]
+
+
+def beside_logits(output: Any) -> list[Tensor]:
+    logits = set(map(id, logits_in(output)))
+    return [x for x in nesting.tensors_in(output) if id(x) not in logits]
+
+
+def _on_logits(measure: Callable[[Tensor, Tensor], float]) -> Measure:
     def of_logits(reference: Any, output: Any) -> float:
-        expected, found = logits_in(reference), logits_in(output)
-        if expected is None:
+        if not (expected := logits_in(reference)):
             raise ArgumentError(
                 "this metric needs logits: a float output whose last axis is classes."
             )
-        return _worst_output(measure)(expected, found)
+        return _worst_output(measure)(expected, logits_in(output))
 
     return of_logits
 
 
 METRICS: dict[str, Measure] = {
-    "l2": _worst_output(relative_l2),
+    "l2": _worst_output(_l2),
     "centered": _worst_output(_centered_l2),
     "kl": _on_logits(_divergence),
     "top1": _on_logits(_disagreement),
 }
-BLIND_TO_THE_MEAN = ("centered", "kl", "top1")
+OF_PROBABILITIES = "kl", "kl+l2", "top1"
 
 
 def within(tolerance: float, *errors: float | None) -> bool:
@@ -128,3 +171,36 @@ def as_measure(op: str, metric: Metric) -> tuple[str, Measure]:
         return math.inf if math.isnan(error) else error
 
     return getattr(metric, "__name__", type(metric).__name__), measure
+
+
+class Criterion(NamedTuple):
+    """What a port must meet."""
+
+    metric: str
+    measure: Measure
+    tolerance: float
+
+
+def default_tolerance(format: Format) -> float:
+    """For any metric but KL."""
+    return min(TOLERATED_UNITS * format.unit, LARGEST_TOLERANCE)
+
+
+def asked_for(op: str, format: Format, metric: Metric | None, tolerance: float | None) -> Criterion:
+    name, measure = as_measure(op, "l2" if metric is None else metric)
+    if tolerance is not None:
+        return Criterion(name, measure, checks.number(op, "tolerance", tolerance, 0))
+    is_kl = measure is METRICS["kl"]
+    return Criterion(name, measure, KL_TOLERANCE if is_kl else default_tolerance(format))
+
+
+def for_logits(format: Format, example: Any) -> Criterion:
+    """KL. The l2 of any other output counts too, scaled so that the two tolerances coincide."""
+    if not beside_logits(example):
+        return Criterion("kl", METRICS["kl"], KL_TOLERANCE)
+
+    def measure(reference: Any, output: Any) -> float:
+        l2 = METRICS["l2"](beside_logits(reference), beside_logits(output))
+        return max(METRICS["kl"](reference, output), l2 * KL_TOLERANCE / default_tolerance(format))
+
+    return Criterion("kl+l2", measure, KL_TOLERANCE)

@@ -1,8 +1,8 @@
-"""A choice of modules to keep wide, and its file."""
+"""A plan: what is wide, what was measured of it, and its file."""
 
 from __future__ import annotations
 
-import functools
+import hashlib
 import json
 import math
 import os
@@ -10,46 +10,84 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dfdx_py import io
 from dfdx_py.atomic import FilePath, replacing
 from dfdx_py.dtypes import f32
 from dfdx_py.errors import ArgumentError, DfdxError, DTypeError, FileFormatError
-from dfdx_py.nn import BaseModule
-from dfdx_py.precision.casting import Caster, M, placed
+from dfdx_py.nn import BaseModule, tree
+from dfdx_py.precision import printing
+from dfdx_py.precision.batch import input_names
+from dfdx_py.precision.casting import M, placed
+from dfdx_py.precision.choices import Choices, Kind, whole
 from dfdx_py.precision.formats import Format, Target, as_format
 from dfdx_py.precision.metrics import within
 from dfdx_py.precision.report import Report, plain
-from dfdx_py.precision.wording import errors, number, percent, place
+from dfdx_py.tensor.ops.logic import isfinite
 
-_KIND, _VERSION = "dfdx_py precision plan", 1
+_KIND, _VERSION = "dfdx_py precision plan", 2
 _METADATA_KEY = "precision_plan"
-_MOST_LISTED = 20
+_LARGEST_FILE = 32 << 20
+
+Ranges = Literal["proved", "measured", "unchanged"]
+
+_LISTS: dict[str, Kind] = {
+    "wide_storage": "storage",
+    "wide_operands": "operands",
+    "wide_results": "results",
+    "wide_inputs": "inputs",
+}
+_DECISIONS = "dtype", "wide", "wide_dtype", *_LISTS
+_UNMEASURED: dict[str, Any] = {
+    **dict.fromkeys(("metric", "tolerance", "error", "torch_error", "wide_share", "narrow_work")),
+    **dict.fromkeys(("ranges", "proved_length", "headroom")),
+    **dict.fromkeys(("batches", "held_back"), 0),
+}
 
 
 @dataclass(init=False, repr=False)
 class Plan:
-    """Each module's own ops and parameters are `dtype`, or `wide_dtype` if `wide` lists its path.
+    """Which modules store their parameters, take their operands or give their results wide.
 
-    `plan` finds one and measures it. `Plan(f16, ["head"])` makes one by hand, without figures.
+    All else is `dtype`. `plan` finds one and measures it, and `Plan(f16, ["head"])` makes one by
+    hand, without figures. A plan that is edited drops its figures.
     """
 
     dtype: Format
     wide: tuple[str, ...]
+    """The modules whose storage, operands and results are all `wide_dtype`."""
     wide_dtype: Format
-    metric: str | None
-    tolerance: float | None
-    error: float | None
+    wide_storage: tuple[str, ...] = ()
+    """Further modules whose parameters and buffers are wide, or the keys of single ones."""
+    wide_operands: tuple[str, ...] = ()
+    """Further modules whose ops take their operands wide."""
+    wide_results: tuple[str, ...] = ()
+    """Further modules whose ops leave their results wide, as a product's accumulator is."""
+    wide_inputs: tuple[str, ...] = ()
+    """The arguments of the model that must not be rounded. A narrow one is refused."""
+    metric: str | None = None
+    tolerance: float | None = None
+    error: float | None = None
     """In `metric`, from running the applied plan: the worst of all batches."""
-    torch_error: float | None
+    torch_error: float | None = None
     """The same in PyTorch's arithmetic, if `interop.plan` found the plan."""
-    wide_share: float | None
-    """Of the parameters."""
-    batches: int
-    held_back: int
+    wide_share: float | None = None
+    """The share of the parameters that are stored wide."""
+    narrow_work: float | None = None
+    """The share of the multiplications in products that have narrow operands."""
+    ranges: Ranges | None = None
+    """Why nothing narrow overflows: "proved", "measured", or "unchanged" from the wide dtype's."""
+    proved_length: int | None = None
+    """The proof holds for inputs of up to this many tokens."""
+    headroom: float | None = None
+    """How many times the largest narrow value that was measured fits into `dtype`."""
+    batches: int = 0
+    held_back: int = 0
     """The batches that checked the plan and took no part in finding it."""
-    report: Report | None = field(compare=False)
+    checksum: str | None = field(default=None, compare=False)
+    """Ties the figures to what was measured. If it does not fit them, they are dropped."""
+    report: Report | None = field(default=None, compare=False)
     """The comparison that guided the search. It is not saved."""
 
     def __init__(
@@ -58,36 +96,79 @@ class Plan:
         wide: Sequence[str] = (),
         wide_dtype: Target = f32,
         *,
+        wide_storage: Sequence[str] = (),
+        wide_operands: Sequence[str] = (),
+        wide_results: Sequence[str] = (),
+        wide_inputs: Sequence[str] = (),
         metric: str | None = None,
         tolerance: float | None = None,
         error: float | None = None,
         torch_error: float | None = None,
         wide_share: float | None = None,
+        narrow_work: float | None = None,
+        ranges: Ranges | None = None,
+        proved_length: int | None = None,
+        headroom: float | None = None,
         batches: int = 0,
         held_back: int = 0,
+        checksum: str | None = None,
         report: Report | None = None,
     ) -> None:
-        self.dtype, self.wide_dtype = as_format("Plan", dtype), as_format("Plan", wide_dtype)
-        if not isinstance(wide, list | tuple | set) or not all(isinstance(p, str) for p in wide):
-            raise DTypeError(f"Plan: wide is a list of module paths, got {wide!r}.")
-        self.wide = tuple(wide)
-        self.metric, self.tolerance, self.error = metric, tolerance, error
-        self.wide_share, self.batches, self.held_back = wide_share, batches, held_back
-        self.torch_error, self.report = torch_error, report
+        given = locals()
+        for name in _DECISIONS:
+            setattr(self, name, given[name])
+        vars(self).update({name: given[name] for name in _UNMEASURED}, report=report)
+        vars(self)["checksum"] = self._digest()
+        if checksum not in (None, self.checksum):
+            self._drop_figures()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("dtype", "wide_dtype"):
+            value = as_format("Plan", value)
+        elif name in _DECISIONS:
+            if not isinstance(value, list | tuple | set) or {*map(type, value)} - {str}:
+                what = "the names of inputs" if name == "wide_inputs" else "module paths"
+                raise DTypeError(f"Plan: {name} is a list of {what}, got {value!r}.")
+            value = tuple(value)
+        is_edit = (name in _DECISIONS or name in _UNMEASURED) and value != getattr(
+            self, name, value
+        )
+        vars(self)[name] = value
+        if is_edit:
+            self._drop_figures()
+
+    def _drop_figures(self) -> None:
+        vars(self).update(_UNMEASURED)
+        vars(self)["checksum"] = self._digest()
+
+    def _digest(self) -> str:
+        """It ignores the order of the lists, and whether a figure is written as 0 or as 0.0."""
+
+        def canonical(value: Any) -> str:
+            is_number = isinstance(value, int | float)
+            return repr(
+                sorted({*value}) if type(value) is tuple else float(value) if is_number else value
+            )
+
+        text = " ".join(canonical(getattr(self, name)) for name in (*_DECISIONS, *_UNMEASURED))
+        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+    @property
+    def _choices(self) -> Choices:
+        listed = ((kind, name) for entry, kind in _LISTS.items() for name in getattr(self, entry))
+        return Choices(self.dtype, self.wide_dtype, whole(self.wide).union(listed))
 
     def apply(self, model: M) -> M:
-        """A copy of the model that stores and computes as planned. It takes any float inputs."""
+        """A copy of the model that stores and computes as planned.
+
+        It takes float inputs of any dtype, except that one in `wide_inputs` must be wide.
+        """
         if not isinstance(model, BaseModule):
             raise DTypeError(f"apply: the model must be an nn.Module, got {type(model).__name__}.")
-        wide = set(self.wide)
-        if unknown := wide - dict(model.named_modules()).keys():
-            listed = ", ".join(map(repr, sorted(unknown)))
-            raise ArgumentError(
-                f"apply: this {type(model).__name__} has no module {listed}. "
-                "The plan was made for another model."
-            )
-        caster = functools.partial(Caster, borrowed=[self.dtype.storage])
-        return placed(model, lambda path: self.wide_dtype if path in wide else self.dtype, caster)
+        names = dict(model.named_modules()), dict(tree.variables(model))
+        takes = input_names(model._signature()) if self.wide_inputs else None
+        self._choices.check_names("apply", type(model).__name__, *names, takes)
+        return placed(model, self._choices)
 
     @property
     def meets_tolerance(self) -> bool:
@@ -98,36 +179,18 @@ class Plan:
 
     @property
     def verdict(self) -> str:
-        """In words, what the plan keeps wide and whether it meets its tolerance."""
-        modules = f"{len(self.wide)} module{'s' * (len(self.wide) != 1)}"
-        if self.error is None or self.tolerance is None or self.wide_share is None:
-            return f"A plan for {self.dtype} with {modules} in {self.wide_dtype}, not measured."
-        tolerance = f"the tolerance of {number(self.tolerance)}"
-        error = errors(self.metric, self.error, self.torch_error)
-        if not within(self.tolerance, self.error, self.torch_error):
-            return f"Not even the {self.wide_dtype} model meets {tolerance}: {error}."
-        if self.wide_share == 1:
-            return f"Nothing short of the {self.wide_dtype} model meets {tolerance}: there {error}."
-        what = f"With {modules} in {self.wide_dtype} ({percent(self.wide_share)} of the parameters)"
-        checked = f", {self.held_back} of them held back" * bool(self.held_back)
-        return (
-            f"{what + ' and the rest' if self.wide else 'With everything'} in {self.dtype}, "
-            f"{error}, within {tolerance}"
-            f"{f', on {self.batches} batches{checked}' * (self.batches > 1)}."
-        )
+        """In words: what is wide, whether the tolerance is met, and why nothing overflows."""
+        return printing.plan_verdict(self)
 
     def __repr__(self) -> str:
-        listed = [] if self.wide_share == 1 else [*map(place, self.wide)]
-        if len(listed) > _MOST_LISTED:
-            listed[_MOST_LISTED:] = [f"... and {len(listed) - _MOST_LISTED} more"]
-        return "\n  ".join([self.verdict, *listed])
+        return printing.describe_plan(self)
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes, in JSON's types."""
         entries = plain(self)
         if self.torch_error is None:
             del entries["torch_error"]
-        return {"format": _KIND, "version": _VERSION, **entries}
+        return {"format": _KIND, "version": _VERSION, **entries, "checksum": self._digest()}
 
     def to_json(self) -> str:
         """What `save` writes, as text."""
@@ -139,21 +202,45 @@ class Plan:
             draft.write_text(self.to_json() + "\n")
 
     def save_model(self, model: BaseModule, path: FilePath) -> None:
-        """Writes the model's weights as safetensors in the plan's dtypes, with the plan inside."""
-        io.save(self.apply(model).state_dict(), path, metadata={_METADATA_KEY: self.to_json()})
+        """Writes the model's weights as safetensors in the plan's dtypes, with the plan inside.
+
+        It refuses a weight that would become infinite.
+        """
+        after = self.apply(model).state_dict()
+        for key, before in model.state_dict().items():
+            if before.dtype.is_float and (isfinite(before) & ~isfinite(after[key])).any():
+                raise ArgumentError(
+                    f"save_model: {key!r} has values that {self.dtype} cannot hold, and nothing "
+                    "was written. Add its module to the plan's wide."
+                )
+        io.save(after, path, metadata={_METADATA_KEY: self.to_json()})
 
     @classmethod
     def load(cls, path: FilePath) -> Plan:
         """Reads a file that `save` wrote or, if it is named .safetensors, `save_model`."""
         is_model = Path(path).suffix.lower() == ".safetensors"
-        text = io.load_metadata(path).get(_METADATA_KEY) if is_model else Path(path).read_bytes()
+        text = io.load_metadata(path).get(_METADATA_KEY) if is_model else None
         try:
-            if text is None:
+            if is_model and text is None:
                 raise FileFormatError("it holds weights, but no plan.")
-            return cls(**_arguments(json.loads(text)))
+            return cls(**_arguments(json.loads(text or _small_file(Path(path)))))
         except (ValueError, RecursionError, DfdxError) as error:
             cause = error if isinstance(error, DfdxError) else f"it is not JSON ({error})."
             raise FileFormatError(f"cannot load the plan {os.fspath(path)}: {cause}") from None
+
+
+def _small_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        # A pipe has no size until it is read.
+        if (
+            path.stat().st_size <= _LARGEST_FILE
+            and len(text := file.read(_LARGEST_FILE + 1)) <= _LARGEST_FILE
+        ):
+            return text
+    raise FileFormatError(
+        f"at over {_LARGEST_FILE >> 20} MiB it is too large to be a plan. Weights with a plan "
+        "inside must be named .safetensors."
+    )
 
 
 def _is_figure(value: Any, most: float = sys.float_info.max) -> bool:
@@ -165,16 +252,24 @@ def _is_error(value: Any) -> bool:
     return _is_figure(value) or (type(value) is float and not math.isnan(value))
 
 
-_ERRORS = "error", "torch_error"
+def _is_count(value: Any) -> bool:
+    return type(value) is int and _is_figure(value)
+
+
+_MAY_BE_INFINITE = "error", "torch_error", "headroom"
 _ENTRIES: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("dtype", "wide_dtype"), lambda value: isinstance(value, str)),
-    "wide": lambda value: isinstance(value, list),
-    "metric": lambda value: isinstance(value, str | None),
+    **dict.fromkeys(("wide", *_LISTS), lambda value: isinstance(value, list)),
+    **dict.fromkeys(("metric", "checksum"), lambda value: isinstance(value, str | None)),
     "tolerance": _is_figure,
-    **dict.fromkeys(_ERRORS, _is_error),
-    "wide_share": lambda value: _is_figure(value, 1),
-    **dict.fromkeys(("batches", "held_back"), lambda value: type(value) is int and value >= 0),
+    **dict.fromkeys(_MAY_BE_INFINITE, _is_error),
+    **dict.fromkeys(("wide_share", "narrow_work"), lambda value: _is_figure(value, 1)),
+    "ranges": lambda value: value in (None, "proved", "measured", "unchanged"),
+    "proved_length": lambda value: value is None or _is_count(value),
+    **dict.fromkeys(("batches", "held_back"), _is_count),
 }
+_OF_VERSION_1 = {"dtype", "wide", "wide_dtype", "metric", "tolerance", "error", "torch_error"}
+_OF_VERSION_1 |= {"wide_share", "batches", "held_back"}
 
 
 def _arguments(saved: object) -> dict[str, Any]:
@@ -187,8 +282,9 @@ def _arguments(saved: object) -> dict[str, Any]:
                 )
         case _:
             raise FileFormatError(f'it lacks the entries "format": "{_KIND}" and "version".')
-    found = {
-        str(key): math.inf if key in _ERRORS and v == "inf" else v for key, v in entries.items()
+    found: dict[str, Any] = {
+        str(key): math.inf if key in _MAY_BE_INFINITE and value == "inf" else value
+        for key, value in entries.items()
     }
     faults = [f"{key!r} is missing" for key in ("dtype", "wide") if key not in found]
     for key, value in found.items():
@@ -198,4 +294,8 @@ def _arguments(saved: object) -> dict[str, Any]:
             )
     if faults:
         raise FileFormatError(f"{'; '.join(faults)}.")
-    return found
+    # Version 1 has no checksum, so only an edit that contradicts the file shows there.
+    is_untouched_1 = version == 1 and found.keys() <= _OF_VERSION_1
+    if is_untouched_1 and (found["wide"] or not found.get("wide_share")):
+        return found
+    return found | {"checksum": found.get("checksum") or ""}

@@ -1,18 +1,21 @@
-"""A report as text."""
+"""Reports and plans as text."""
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dfdx_py.precision.metrics import within
 from dfdx_py.precision.wording import errors, number, percent, place
 from dfdx_py.text import aligned, printable
 
 if TYPE_CHECKING:
+    from dfdx_py.precision.plans import Plan
     from dfdx_py.precision.report import Finding, Report
 
-_MOST_FINDINGS, _MOST_ROWS, _WIDTH = 5, 10, 100
+_MOST_FINDINGS, _MOST_ROWS, _MOST_PATHS, _WIDTH = 5, 10, 6, 100
 SOURCE = "The figures and findings below come from dfdx_py's arithmetic, against its run in f64."
 _HEADINGS = ("module", "own error", "inherited", "largest", "headroom", "overflow", "flush to 0")
 
@@ -104,3 +107,81 @@ def describe(report: Report) -> str:
     is_cut = len(report.modules) > _MOST_ROWS
     heading = f"The {_MOST_ROWS} largest own errors, of {len(report.modules)} modules:\n" * is_cut
     return f"{summary(report)}\n\n{heading}{module_table(report, _MOST_ROWS)}"
+
+
+def wide_lists(plan: Plan) -> dict[str, list[str]]:
+    """The plan's wide names, under a heading for each set of choices."""
+    kinds: dict[str, list[str]] = {path: [] for path in plan.wide}
+    for kind in ("storage", "operands", "results"):
+        for name in getattr(plan, f"wide_{kind}"):
+            if name not in plan.wide:
+                kinds.setdefault(name, []).append(kind)
+    groups = {f"inputs in {plan.wide_dtype}": [*map(printable, plan.wide_inputs)]}
+    for name, chosen in kinds.items():
+        what = " and ".join(chosen) if 0 < len(chosen) < 3 else "wholly"
+        groups.setdefault(f"{what} in {plan.wide_dtype}", []).append(place(name))
+    return {heading: names for heading, names in groups.items() if names}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _what_is_wide(plan: Plan) -> str:
+    partly = {*plan.wide_storage, *plan.wide_operands, *plan.wide_results} - {*plan.wide}
+    parts = [f"{_counted(len(plan.wide), 'module')} in {plan.wide_dtype}"]
+    if partly:
+        count = f"{len(partly)} partly so" if plan.wide else _counted(len(partly), "module")
+        parts = [*parts, count] if plan.wide else [f"{count} partly in {plan.wide_dtype}"]
+    if plan.wide_inputs:
+        inputs = f"{_counted(len(plan.wide_inputs), 'input')} in {plan.wide_dtype}"
+        parts = [*parts, inputs] if plan.wide or partly else [inputs]
+    return " and ".join(parts)
+
+
+def _why_in_range(plan: Plan) -> str:
+    if plan.ranges == "proved":
+        return (
+            f"Ranges are proved from the weights: no {plan.dtype} value overflows on any input of "
+            f"up to {plan.proved_length:,} tokens."
+        )
+    if plan.ranges == "measured":
+        room = f"{number(plan.headroom)} times" if plan.headroom else "no"
+        if plan.headroom == math.inf:
+            room = "unlimited"
+        return f"Ranges are measured, not proved: these inputs leave {plan.dtype} {room} headroom."
+    if plan.ranges == "unchanged":
+        return f"{plan.dtype} has the range of {plan.wide_dtype}, so ranges need no proof."
+    return "Its ranges were not checked, so other inputs may overflow."
+
+
+def plan_verdict(plan: Plan) -> str:
+    if plan.error is None or plan.tolerance is None or plan.wide_share is None:
+        return f"A plan for {plan.dtype} with {_what_is_wide(plan)}, not measured."
+    tolerance = f"the tolerance of {number(plan.tolerance)}"
+    error = errors(plan.metric, plan.error, plan.torch_error)
+    if not within(plan.tolerance, plan.error, plan.torch_error):
+        return f"Not even the {plan.wide_dtype} model meets {tolerance}: {error}."
+    if plan.wide_share == 1:
+        return f"Nothing short of the {plan.wide_dtype} model meets {tolerance}: there {error}."
+    what = f"With everything in {plan.dtype}"
+    if wide_lists(plan):
+        share = f"{percent(plan.wide_share)} of the parameters"
+        what = f"With {_what_is_wide(plan)} ({share}) and the rest in {plan.dtype}"
+    where = f", on {plan.batches} batches" if plan.batches > 1 else ""
+    if plan.held_back:
+        where += f", {plan.held_back} of them held back"
+    sentences = [f"{what}, {error}, within {tolerance}{where}.", _why_in_range(plan)]
+    if plan.narrow_work is not None and plan.narrow_work < 1:
+        share = percent(math.floor(plan.narrow_work * 100) / 100)
+        sentences.append(f"{share} of the products' work has {plan.dtype} operands.")
+    return " ".join(sentences)
+
+
+def describe_plan(plan: Plan) -> str:
+    lines = printable(plan.verdict).replace(". ", ".\n").split("\n")
+    for heading, names in ({} if plan.wide_share == 1 else wide_lists(plan)).items():
+        lines += [f"  {heading}:", *(f"    {name}" for name in names[:_MOST_PATHS])]
+        if len(names) > _MOST_PATHS:
+            lines.append(f"    ... and {len(names) - _MOST_PATHS} more")
+    return "\n".join(lines)

@@ -16,8 +16,17 @@ from dfdx_py.precision.metrics import within
 if TYPE_CHECKING:
     from dfdx_py.precision.plans import Plan
 
-Cause = Literal["overflow", "underflow", "cancellation", "weight-range", "rounding", "constant"]
-Stage = Literal["forward", "gradient", "update"]
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "cancellation",
+    "weight-range",
+    "rounding",
+    "choice",
+    "constant",
+    "dtype",
+]
+Stage = Literal["input", "forward", "state", "gradient", "update"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,10 @@ class Finding:
     """The model's error, in the report's metric, when only this module is narrow."""
     source: str | None = None
     """The path where the trouble began, if this module only inherits it."""
+    subject: str | None = None
+    """The name of the input, or the key of the buffer or attribute, that it is about."""
+    harmless: bool = False
+    """Whether the output hardly felt it on these inputs. On others it may."""
 
 
 @dataclass(frozen=True)

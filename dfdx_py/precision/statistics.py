@@ -13,14 +13,14 @@ from dfdx_py.precision.formats import Format, nearest
 from dfdx_py.tensor import Tensor
 
 # Beyond this a value is a mask's stand-in for infinity, such as -f64.max.
-_LARGEST_NUMBER = 1e150
+LARGEST_NUMBER = 1e150
 
 
 @Formula
 def _terms(
     exact: Expr, own: Expr, whole: Expr, eps: Expr, smallest_normal: Expr, largest: Expr
 ) -> tuple[Expr, ...]:
-    counts = abs(exact) < _LARGEST_NUMBER
+    counts = abs(exact) < LARGEST_NUMBER
     size = m.where(counts, abs(exact), 0)
     rounded = nearest(size, eps, smallest_normal, largest)
 

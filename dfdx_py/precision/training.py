@@ -15,6 +15,7 @@ from dfdx_py.nn import BaseModule, Parameter, tree
 from dfdx_py.optim import LBFGS, Optimizer
 from dfdx_py.precision.casting import Caster, ops_by_module
 from dfdx_py.precision.causes import noticeable, too_large, too_small
+from dfdx_py.precision.choices import Choices
 from dfdx_py.precision.experiment import REFERENCE, Experiment
 from dfdx_py.precision.formats import NATIVE, Format
 from dfdx_py.precision.report import Cause, Finding, GradientReport, TrainingReport
@@ -92,7 +93,9 @@ class TrainingStudy:
     def _gradients(self, model: BaseModule, batch: int, format: Format, scale: float = 1) -> Owned:
         target = () if self._targets is None else (self._targets[batch],)
         with recording(True):
-            output = nesting.floats_mapped(widen, self._experiment.traced_run(model, batch, format))
+            output = nesting.floats_mapped(
+                widen, self._experiment.traced_run(model, batch, Choices(format, format))
+            )
             with Caster(NATIVE[format.storage.compute]).installed():
                 loss = checks.floating("compare", self._loss(output, *target), "the loss")
             grads = (widen(loss) * scale).backward()
@@ -107,12 +110,15 @@ class TrainingStudy:
         """That of all the parameters' gradients, and each module's, in the worst batch."""
         worst: dict[str | None, float] = defaultdict(float)
         for batch in range(len(self._experiment.batches)):
-            reference = self._experiment.reference()
+            reference = self._experiment.reference(trains=True)
             if watched:
                 ops_by_module(reference, self._watch)
             expected = self._gradients(reference, batch, REFERENCE)
             narrow = self._gradients(
-                self._experiment.copy(self._format), batch, self._format, scale
+                self._experiment.copy(self._experiment.all_narrow, trains=True),
+                batch,
+                self._format,
+                scale,
             )
             sums: dict[str | None, list[float]] = defaultdict(lambda: [0, 0])
             for name, (path, exact) in expected.items():
@@ -153,7 +159,7 @@ class TrainingStudy:
 
     def _updates(self, optimizer: Optimizer) -> dict[str, tuple[int, int]]:
         """By module: how many weights a step on exact gradients fails to move, of how many."""
-        exact = self._gradients(self._experiment.reference(), 0, REFERENCE)
+        exact = self._gradients(self._experiment.reference(trains=True), 0, REFERENCE)
         model, optimizer = copy.deepcopy((self._experiment.model, optimizer))
         weights, grads = dict(tree.variables(model, [Parameter])), Gradients()
         before = {name: weights[name].detach() for name in exact}

@@ -8,7 +8,8 @@ from typing import Any
 from dfdx_py.kernels.array import Array
 from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import D_any, T_any, Tensor
-from dfdx_py.tensor.graph import Node, tick
+from dfdx_py.tensor.dispatch import op
+from dfdx_py.tensor.graph import Node, modes, tick
 from dfdx_py.tensor.journal import note
 
 
@@ -27,6 +28,8 @@ class Variable(Tensor[T_any, D_any]):
 
     def assign(self, value: Tensor[T_any, D_any]) -> None:
         """Takes on `value`, which must have the same dtype, device and shape."""
+        if modes.observers:
+            value = assigned(self, value)
         checks.alike("assign", ("the target", "the value"), self, value)
         checks.has_shape("assign", "the value", value, self.shape, "like the target")
         self._replace(value._array)
@@ -43,6 +46,12 @@ class Variable(Tensor[T_any, D_any]):
 
     def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
         return _restore, (type(self), self.detach(), self.is_traced)
+
+
+@op
+def assigned(target: Variable, value: Tensor) -> Tensor:
+    """Shows observers the value that `assign` is about to store. A plan converts it here."""
+    return value
 
 
 def _restore(kind: type[Variable], value: Tensor, traced: bool) -> Variable:

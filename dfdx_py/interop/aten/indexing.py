@@ -10,9 +10,10 @@ import dfdx_py as dx
 from dfdx_py.errors import ArgumentError
 from dfdx_py.interop.aten.registry import TRANSLATIONS, aten, like, observable, table
 from dfdx_py.interop.aten.shapes import along, slicing
+from dfdx_py.precision.casting import current_caster
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.dispatch import record
-from dfdx_py.tensor.graph import observed_by
+from dfdx_py.tensor.primitives import cast
 from dfdx_py.tensor.variable import Variable
 
 
@@ -134,8 +135,10 @@ table(
 
 
 def _assign(variable: Variable, value: Tensor) -> None:
-    with observed_by(()):
-        variable.assign(value.detach().to(variable.dtype))
+    value = value.detach()
+    # A caster converts a float itself, and a report needs to see it unrounded.
+    is_cast = value.dtype.is_float and variable.dtype.is_float and current_caster()
+    variable.assign(value if is_cast else cast(value, variable.dtype))
 
 
 def _snapshot(variable: Variable) -> Tensor:
