@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from dfdx_py.errors import ArgumentError, FileFormatError
@@ -16,12 +15,11 @@ from dfdx_py.interop.checking import Original
 from dfdx_py.interop.importing import in_torch
 from dfdx_py.interop.porting import Port
 from dfdx_py.kernels.traits import Device
-from dfdx_py.models.inputs import DECODER_TOKENS, SENTENCE, example_picture, token_ids
+from dfdx_py.models import examples
+from dfdx_py.models.examples import DECODER_TOKENS, WINDOW, Arrays, Decoder, Texts
 from dfdx_py.models.sources import Source
 from dfdx_py.nn import tree
 from dfdx_py.precision import Batch
-
-_SECONDS = 3
 
 
 def port(
@@ -34,7 +32,7 @@ def port(
     """A model is judged by its logits if it has any, and otherwise by its first output."""
     with _quiet():
         model, missing = load(source, entries)
-        batches = batches or [example_inputs(source, model, text)]
+        batches = batches or example_batches(source, model, text and Texts("--text", [text]))[0]
         if "use_cache" in inspect.signature(model.forward).parameters:
             batches = [Batch(*each.args, **{"use_cache": False} | each.kwargs) for each in batches]
         names = list(Original(model, None).results(*in_torch("port", model, batches[0]))[0])
@@ -97,36 +95,72 @@ def load(source: Source, entries: dict[str, Any]) -> tuple[Any, set[str]]:
     return model.eval(), set(loaded["missing_keys"])
 
 
-def example_inputs(source: Source, model: Any, text: str | None) -> Batch:
-    """A sentence, a picture or a sound, and for a decoder the start of the model's own answer."""
-    name = model.main_input_name
+def example_batches(
+    source: Source, model: Any, texts: Texts | None
+) -> tuple[list[Batch], dict[str, Any]]:
+    """Texts, pictures or sounds, with the same keys in each batch, and what they are."""
+    name, config, decoder = model.main_input_name, model.config, _decoder(model)
     if name == "input_ids":
-        ids = token_ids("--text", source.name, SENTENCE if text is None else text)
-        inputs = {name: torch.tensor([ids])}
-    elif text is not None:
-        raise ArgumentError(f"--text: a {type(model).__name__} takes {name}, not text.")
+        found = examples.of_text(source.name, texts, _window(model), _padding(model), decoder)
+    elif texts is not None:
+        raise ArgumentError(f"{texts.op}: a {type(model).__name__} takes {name}, not text.")
     elif name == "pixel_values":
-        inputs = {name: _image(model.config)}
+        config = getattr(config, "encoder", config)
+        size = getattr(config, "image_size", None) or 224
+        found = examples.of_pictures(source, getattr(config, "num_channels", 3), size)
     elif name in ("input_values", "input_features"):
-        inputs = {name: _sound(source)[name]}
+        found = _sounds(source, name)
     else:
         raise ArgumentError(f"there is no example of {name} for {source.name}. Give --inputs.")
-    if model.config.is_encoder_decoder and model.can_generate():
+    for batch in found.batches:
+        if decoder and "decoder_input_ids" not in batch:
+            batch["decoder_input_ids"] = decoder.answer(batch)
+    if "attention_mask" not in inspect.signature(model.forward).parameters:
+        for batch in found.batches:
+            batch.pop("attention_mask", None)
+    return [Batch(**_tensors(batch)) for batch in found.batches], found.about
+
+
+def _tensors(batch: Arrays) -> dict[str, Any]:
+    return {
+        name: torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else None)
+        for name, x in batch.items()
+    }
+
+
+def _window(model: Any) -> int:
+    limits = [WINDOW, getattr(model.config, "max_position_embeddings", None) or WINDOW]
+    for path, table in model.named_modules():
+        # RoBERTa and its kin count positions from after the padding token's id.
+        if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limits.append(len(table.weight) - table.padding_idx - 1)
+    return min(limit for limit in limits if limit > 0)  # XLNet has -1 for no limit.
+
+
+def _padding(model: Any) -> int | None:
+    """A classifier finds a row's end by the config's padding token, so no other will do."""
+    token: int | None = getattr(model.config, "pad_token_id", None)
+    if token is not None and token >= 0:
+        return token
+    return 0 if model.can_generate() else None
+
+
+def _decoder(model: Any) -> Decoder | None:
+    def answer(batch: Arrays) -> Any:
         generate = require("transformers", "peers").GenerationMixin.generate
-        inputs["decoder_input_ids"] = generate(
-            model, **inputs, max_length=DECODER_TOKENS, do_sample=False, num_beams=1
-        )
-    return Batch(**inputs)
+        options = {"do_sample": False, "num_beams": 1, "min_length": 0}
+        length = min(DECODER_TOKENS, _window(model))
+        return generate(model, **_tensors(batch), max_length=length, **options).numpy()
+
+    if not (model.config.is_encoder_decoder and model.can_generate()):
+        return None
+    config = model.generation_config
+    start = config.decoder_start_token_id
+    return Decoder(config.bos_token_id if start is None else start, answer)
 
 
-def _image(config: Any) -> Any:
-    picture = torch.tensor(example_picture(getattr(config, "num_channels", 3))[None]).float()
-    size = getattr(config, "image_size", None) or 224
-    return torch.nn.functional.interpolate(picture, size, mode="bilinear")
-
-
-def _sound(source: Source) -> Any:
-    """A rising, pulsing tone with overtones, through the model's feature extractor."""
+def _sounds(source: Source, name: str) -> examples.Examples:
+    """Through the model's feature extractor."""
     folder = source.file("preprocessor_config.json").parent
     auto = require("transformers", "peers").AutoFeatureExtractor
     try:
@@ -134,7 +168,6 @@ def _sound(source: Source) -> Any:
     except Exception as error:
         raise FileFormatError(source.fault(f"transformers says: {error}")) from None
     rate = extractor.sampling_rate
-    time = np.arange(_SECONDS * rate) / rate
-    phase = 2 * np.pi * (120 * time + 15 * time**2)
-    wave = sum(np.sin(n * phase) / n for n in range(1, 12)) * np.sin(2 * np.pi * 2 * time) ** 2
-    return extractor(0.2 * wave, sampling_rate=rate, return_tensors="pt")
+    return examples.of_sounds(
+        rate, lambda wave: {name: extractor(wave, sampling_rate=rate, return_tensors="np")[name]}
+    )

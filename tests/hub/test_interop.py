@@ -26,7 +26,7 @@ def published(name):
     try:
         source = Source(name)
         module, _ = hub.load(source, json.loads(source.file("config.json").read_bytes()))
-        return module, hub.example_inputs(source, module, None).kwargs
+        return module, hub.example_batches(source, module, None)[0][0].kwargs
     except NoAnswerError as refusal:
         pytest.skip(str(refusal))
 

@@ -1,0 +1,90 @@
+"""Texts as windows of token ids that fit a model."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfdx_py.atomic import FilePath
+from dfdx_py.errors import ArgumentError, DTypeError, FileFormatError
+from dfdx_py.extras import require
+from dfdx_py.models.sources import Source
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+Ids = NDArray[Any]
+
+# A tokenizer takes hundreds of bytes a token, so a corpus goes in pieces that end with a word.
+_PIECE = re.compile(r".{1,65536}\S{0,256}", re.DOTALL)
+
+
+def tokenizer(name_or_folder: FilePath) -> Tokenizer:
+    """The model's tokenizer.json, as a `tokenizers.Tokenizer`."""
+    source, package = Source(name_or_folder), require("tokenizers", "hub")
+    # Its own reader refuses a byte order mark.
+    text = json.dumps(source.entries("tokenizer.json"))
+    try:
+        loaded: Tokenizer = package.Tokenizer.from_str(text)
+    except Exception as error:  # It raises no narrower class.
+        raise FileFormatError(source.fault(f"tokenizer.json cannot be read ({error}).")) from None
+    return loaded
+
+
+class Encoder:
+    """A model's tokenizer, without the truncation and padding that its file may switch on."""
+
+    def __init__(self, name_or_folder: FilePath) -> None:
+        self._tokenizer = tokenizer(name_or_folder)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        probe = self._tokenizer.encode("a 1")
+        own = [n for n, is_added in enumerate(probe.special_tokens_mask) if not is_added]
+        self._before = probe.ids[: min(own, default=0)]
+        self._after = probe.ids[max(own, default=-1) + 1 :]
+
+    def ids(self, op: str, text: str) -> Ids:
+        """All of the text's own tokens, without the special ones around them."""
+        if not isinstance(text, str):
+            raise DTypeError(f"{op}: text must be a string, got {type(text).__name__}.")
+        if re.search("[\ud800-\udfff]", text):
+            raise ArgumentError(f"{op}: the text is not valid Unicode.")
+        pieces = [
+            np.array(self._tokenizer.encode(piece[0], add_special_tokens=False).ids, np.int32)
+            for piece in _PIECE.finditer(text)
+        ]
+        if not any(map(len, pieces)):
+            raise ArgumentError(f"{op}: the text {text[:40]!r} has no tokens.")
+        return np.concatenate(pieces)
+
+    def framed(self, ids: Ids) -> list[int]:
+        """With the special tokens, such as [CLS] and [SEP]."""
+        return [*self._before, *ids.tolist(), *self._after]
+
+    def room(self, length: int) -> int:
+        """How many of a text's own tokens fit in a row of this length."""
+        return max(length - len(self._before) - len(self._after), 1)
+
+
+def windows(texts: Sequence[Ids], size: int) -> list[Ids]:
+    """Each text in as few parts as fit. They are equally long, so that the last is no stub."""
+    return [part for ids in texts for part in np.array_split(ids, -(-len(ids) // size))]
+
+
+def sampled(texts: Sequence[Ids], size: int, budget: int) -> list[Ids]:
+    """All the windows, or else evenly spaced ones with at most `budget` tokens together."""
+    total = sum(map(len, texts))
+    if total <= budget:
+        return windows(texts, size)
+    every = windows(texts, min(size, max(budget // 3, 1)))  # Three, so that one can be held back.
+    count = max(len(every) * budget // total, 3)
+    while True:
+        chosen = [every[(2 * n + 1) * len(every) // (2 * count)] for n in range(count)]
+        if sum(map(len, chosen)) <= budget:
+            return chosen
+        count -= 1
