@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from dfdx_py.dtypes import f16
-from dfdx_py.errors import ArgumentError
+from dfdx_py.errors import ArgumentError, DfdxError
 from dfdx_py.interop.capture import cloned, isolated
 from dfdx_py.interop.importing import imported, in_torch
+from dfdx_py.interop.modules import Imported
 from dfdx_py.interop.outputs import Selection, plain, selected
 from dfdx_py.interop.planned import planned, torch_dtype
-from dfdx_py.interop.values import ours
+from dfdx_py.interop.signature import parameters_of
+from dfdx_py.interop.values import checked_module, ours
 from dfdx_py.kernels.traits import Device
 from dfdx_py.precision import Batch, Plan
-from dfdx_py.precision.batch import chosen_batches
+from dfdx_py.precision.batch import chosen_batches, labelled, with_labels_apart
+from dfdx_py.precision.choices import Choices
 from dfdx_py.precision.experiment import Progress
 from dfdx_py.precision.formats import Target, as_format
 from dfdx_py.precision.metrics import Metric
-from dfdx_py.precision.search import searched
-from dfdx_py.precision.trials import Failure
+from dfdx_py.precision.ranges import PROOF_LENGTH
+from dfdx_py.precision.search import Failure, searched
+from dfdx_py.tensor import checks
 
 
 def plan(
@@ -32,8 +37,9 @@ def plan(
     dtype: Target = f16,
     tolerance: float | None = None,
     batches: Iterable[Any] | None = None,
-    metric: Metric = "l2",
+    metric: Metric | None = None,
     outputs: str | Sequence[str] | None = None,
+    proof_length: int = PROOF_LENGTH,
     progress: Progress | None = None,
     **keyword_inputs: Any,
 ) -> Plan:
@@ -45,21 +51,29 @@ def plan(
     listed = chosen_batches("plan", inputs, keyword_inputs, batches)
     if progress:
         progress("importing the model")
-    return Port(module, listed, outputs).plan(dtype, tolerance, metric, progress)
+    return Port(module, listed, outputs, proof_length=proof_length).plan(
+        dtype, tolerance, metric, progress
+    )
 
 
 class Port:
     """A PyTorch module beside its imported twin, with the same batches for both."""
 
     def __init__(
-        self, module: Any, batches: list[Batch], outputs: Selection, device: Device | None = None
+        self,
+        module: Any,
+        batches: list[Batch],
+        outputs: Selection,
+        device: Device | None = None,
+        proof_length: int = PROOF_LENGTH,
     ) -> None:
+        checked_module("plan", module)
         self._module, self._outputs = module, outputs
+        self._proof_length = checks.integer("plan", "proof_length", proof_length, 1)
+        batches = [with_labels_apart(parameters_of(module), batch) for batch in batches]
+        self._labels = [batch._labels for batch in batches]
         self._inputs = [in_torch("plan", module, batch) for batch in batches]
-        # PyTorch fixes an axis whose example has length 1, so the largest batch is the example.
-        args, kwargs = max(self._inputs, key=_size)
-        example, dynamic = Batch(*args, **kwargs), _dynamic(module, self._inputs)
-        self.model = imported(module, example, dynamic, outputs, device=device)
+        self.model = self._imported(device)
         self.program = self.model._programs[0]
         if self.program.is_random:
             raise ArgumentError(
@@ -71,12 +85,38 @@ class Port:
         self._written = {id(named[name]) for name in self.program.assigned & named.keys()}
         self._weights: dict[tuple[int, Any], Any] = {}
 
+    def _imported(self, device: Device | None) -> Imported:
+        """A model of tokens takes every length if it can, so that a proof can cover them."""
+        # PyTorch fixes an axis whose example has length 1, so the largest batch is the example.
+        example = max(self._inputs, key=_size)
+        if examples := _other_lengths(example):
+            with suppress(DfdxError):
+                dynamic = _dynamic(self._module, [*examples, *self._inputs])
+                return self._import(max([example, *examples], key=_size), dynamic, device)
+        return self._import(example, _dynamic(self._module, self._inputs), device)
+
+    def _import(self, example: Any, dynamic: Any, device: Device | None) -> Imported:
+        args, kwargs = example
+        return imported(self._module, Batch(*args, **kwargs), dynamic, self._outputs, device=device)
+
     def plan(
-        self, dtype: Target, tolerance: float | None, metric: Metric, progress: Progress | None
+        self,
+        dtype: Target,
+        tolerance: float | None,
+        metric: Metric | None,
+        progress: Progress | None,
     ) -> Plan:
         torch_dtype(as_format("plan", dtype))
-        batches = [Batch(*args, **kwargs) for args, kwargs in plain(self._inputs, self._ours)]
-        return searched(self.model, batches, dtype, metric, tolerance, progress, self._run)
+        inputs, labels = plain(self._inputs, self._ours), map(self._our_labels, self._labels)
+        batches = [labelled(Batch(*a, **k), y) for (a, k), y in zip(inputs, labels, strict=True)]
+        options = metric, tolerance, progress, self._run, self._proof_length
+        try:
+            return searched(self.model, batches, dtype, *options)
+        finally:
+            self._weights.clear()
+
+    def _our_labels(self, labels: Any) -> Any:
+        return self._ours(labels) if isinstance(labels, torch.Tensor) else labels
 
     def _converted(self, x: Any, dtype: Any) -> Any:
         """Trials share only the parameters that no run writes to."""
@@ -86,10 +126,10 @@ class Port:
             self._weights[id(x), dtype] = x.detach().to(dtype, copy=True)
         return self._weights[id(x), dtype]
 
-    def _run(self, plan: Plan, number: int) -> Any:
+    def _run(self, choices: Choices, number: int) -> Any:
         """What the planned module returns in PyTorch, or where and why it raises."""
         with isolated(), torch.no_grad():
-            twin = planned(plan, self._module, self._converted)
+            twin = planned(choices, self._module, self._converted)
             args, kwargs = cloned(self._inputs[number])
             try:
                 output = twin(*args, **kwargs)
@@ -109,6 +149,21 @@ def _shapes(inputs: Any) -> list[Any]:
 def _size(inputs: Any) -> tuple[int, int]:
     shapes = _shapes(inputs)
     return sum(n > 1 for shape in shapes for n in shape), sum(shape.numel() for shape in shapes)
+
+
+def _other_lengths(example: Any) -> list[Any]:
+    """If it has only integers: the example with two and three rows, at two short lengths."""
+    tensors: list[Any] = []
+    plain(example, tensors.append)
+    if not tensors or any(x.is_floating_point() for x in tensors):
+        return []
+
+    def resized(rows: int, length: int, x: Any) -> Any:
+        if x.ndim and x.numel():
+            x = x[..., torch.arange(length + x.shape[-1] % 4) % x.shape[-1]]
+        return x[torch.arange(rows) % len(x)] if x.ndim > 1 and x.numel() else x
+
+    return [plain(example, functools.partial(resized, *size)) for size in ((2, 5), (3, 9))]
 
 
 def _dynamic(module: Any, inputs: list[Any]) -> Any:

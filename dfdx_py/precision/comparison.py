@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dfdx_py.dtypes import f16
@@ -12,14 +13,17 @@ from dfdx_py.nn import BaseModule
 from dfdx_py.optim import Optimizer
 from dfdx_py.precision.batch import chosen_batches
 from dfdx_py.precision.blame import findings
+from dfdx_py.precision.bounds import Proof
 from dfdx_py.precision.constants import constant_findings
 from dfdx_py.precision.experiment import Experiment, Progress, undisturbed
 from dfdx_py.precision.formats import Target
 from dfdx_py.precision.lockstep import Lockstep, Tally
-from dfdx_py.precision.metrics import METRICS, Metric, logits_in
+from dfdx_py.precision.metrics import Metric
+from dfdx_py.precision.ranges import PROOF_LENGTH, Ranges
 from dfdx_py.precision.report import ModuleReport, Report
+from dfdx_py.precision.scores import Scorer
 from dfdx_py.precision.training import TrainingStudy
-from dfdx_py.tensor import Tensor, nesting
+from dfdx_py.tensor import Tensor
 
 
 def compare(
@@ -30,6 +34,7 @@ def compare(
     batches: Iterable[Any] | None = None,
     metric: Metric | None = None,
     tolerance: float | None = None,
+    proof_length: int = PROOF_LENGTH,
     loss: Callable[..., Tensor] | None = None,
     targets: Any = None,
     optimizer: Optimizer | None = None,
@@ -39,8 +44,11 @@ def compare(
     """Runs the model in `dtype` beside an f64 reference, and reports what goes wrong and why.
 
     In place of `inputs`, `batches` lists several: each a tensor, a tuple of positional arguments, a
-    dict of keyword ones or a `Batch`. `metric` is "l2", "centered", "kl", "top1" or a function of
-    the reference's output and the other. `tolerance` defaults to 4 rounding units of `dtype`.
+    dict of keyword ones or a `Batch`, or a pair of those and labels. `metric` is "l2", "centered",
+    "kl", "top1" or a function of the reference's output and the other. By default logits are held
+    to a mean KL of 5e-3, and other outputs to an l2 of 4 rounding units of `dtype`, at most 2e-2.
+    A `tolerance` given alone means l2. For a model of tokens, the report has bounds that hold on
+    every input of up to `proof_length` tokens.
 
     Given `loss(output)` or, with `targets` (one for each batch), `loss(output, target)`, the report
     covers gradients too; given the model's `optimizer`, also updates. `progress` is called with a
@@ -51,30 +59,28 @@ def compare(
     listed = chosen_batches("compare", inputs, keyword_inputs, batches)
     with undisturbed():
         experiment = Experiment("compare", model, listed, dtype, metric, tolerance, progress)
+        ranges, scorer = Ranges("compare", experiment, proof_length), Scorer(experiment)
         study = None
         if loss is not None:
             each = None if targets is None else [targets] if batches is None else list(targets)
+            if each is None and experiment.batches[0]._labels is not None:
+                each = [batch._labels for batch in experiment.batches]
             study = TrainingStudy(experiment, loss, each, optimizer)
-        return examine(experiment, range(len(listed)), study)
+        report = examine(experiment, range(len(listed)), ranges, scorer, study)
+        return replace(report, scores=scorer.scores())
 
 
 def examine(
-    experiment: Experiment, numbers: Sequence[int], study: TrainingStudy | None = None
+    experiment: Experiment,
+    numbers: Sequence[int],
+    ranges: Ranges,
+    scorer: Scorer,
+    study: TrainingStudy | None = None,
 ) -> Report:
-    format = experiment.format
+    """The report on these batches, still without scores."""
+    format, proof = experiment.format, ranges.proof
     experiment.say(f"running the model in {format}")
-    measures = {**METRICS, "chosen": experiment.measure}
-    if not logits_in(experiment.expected[0]):
-        del measures["kl"], measures["top1"]
-    errors = dict.fromkeys([*measures, "floor"], 0.0)
-    for batch in numbers:
-        expected = experiment.expected[batch]
-        output = experiment.run(
-            experiment.copy(experiment.all_narrow), batch, experiment.all_narrow
-        )
-        found = {name: measure(expected, output) for name, measure in measures.items()}
-        found["floor"] = METRICS["l2"](expected, nesting.floats_mapped(format.stored, expected))
-        errors = {name: max(error, errors[name]) for name, error in found.items()}
+    errors = scorer.errors(experiment.all_narrow, numbers)
     tallies = Lockstep(experiment, numbers).tallies
     harmful, harmless = findings(experiment, numbers, tallies, errors["chosen"])
     constants = constant_findings(experiment.model, format)
@@ -91,12 +97,15 @@ def examine(
         kl=errors.get("kl"),
         top1_agreement=1 - errors["top1"] if "top1" in errors else None,
         findings=(*harmful, *(study.findings if study else ()), *constants, *harmless),
-        modules=tuple(_module_report(experiment, *each) for each in tallies.items()),
+        modules=tuple(_module_report(experiment, proof, *each) for each in tallies.items()),
         training=study.report if study else None,
+        proof_length=proof.length if proof else None,
     )
 
 
-def _module_report(experiment: Experiment, path: str, tally: Tally) -> ModuleReport:
+def _module_report(
+    experiment: Experiment, proof: Proof | None, path: str, tally: Tally
+) -> ModuleReport:
     values = tally.values
     return ModuleReport(
         path=path,
@@ -111,4 +120,5 @@ def _module_report(experiment: Experiment, path: str, tally: Tally) -> ModuleRep
         headroom=experiment.format.max / values.largest if values.largest else None,
         overflow_share=values.share(values.overflowed),
         underflow_share=values.share(values.flushed),
+        bound=proof.extents[path].results if proof and path in proof.extents else None,
     )

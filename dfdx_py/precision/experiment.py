@@ -138,6 +138,8 @@ class Experiment:
         self.expected, self.usages = Outputs(), list[Usage]()
         self.state: dict[str, str] = {}
         """For each float parameter or buffer that a call assigns to, the module that does."""
+        self.readers: dict[str, set[str]] = {}
+        """For each parameter or buffer, the modules whose ops take it."""
         self._converted: dict[tuple[int, Format], Any] = {}
         self._first_draws = [stream.counter]
         self._originals = {id(variable): name for name, variable in tree.variables(model)}
@@ -160,10 +162,10 @@ class Experiment:
         self._first_draws.append(stream.counter)
         self.expected.append(output)
         self.usages.append(usage)
-        written = usage.written
-        self.state |= {
-            name: written[id(x)] for name, x in tree.variables(model) if id(x) in written
-        }
+        for name, x in tree.variables(model):
+            self.readers.setdefault(name, set()).update(usage.readers.get(id(x), ()))
+            if id(x) in usage.written:
+                self.state[name] = usage.written[id(x)]
 
     def _returns_logits(self) -> bool:
         """Whether the model, an output's name, labels or the size of a vocabulary say so."""
@@ -218,25 +220,29 @@ class Experiment:
         """The choices that make the whole model and its inputs wide."""
         return whole(self.modules).union(("inputs", name) for name in self.float_inputs)
 
-    def traced_run(self, model: BaseModule, number: int, choices: Choices | None) -> Any:
+    def traced_run(
+        self, model: BaseModule, number: int, choices: Choices | None, instead: Batch | None = None
+    ) -> Any:
         """The output for one batch, whose float inputs are rounded as chosen, or else as given."""
-        batch = self.batches[number]
+        batch = instead or self.batches[number]
         stream.counter = self._first_draws[number]
         with recording(True), undone():
             tensors = {
                 id(x): choices.format("inputs", name).stored(x)
                 if choices and x.dtype.is_float
                 else x
-                for name, value in self.inputs(number).items()
+                for name, value in named_inputs(self._positional, batch.args, batch.kwargs).items()
                 for x in nesting.tensors_in(value)
             }
             # The model may add to a cache.
             args, kwargs = copy.deepcopy((batch.args, batch.kwargs), tensors)
             return model(*args, **kwargs)
 
-    def run(self, model: BaseModule, number: int, choices: Choices | None) -> Any:
+    def run(
+        self, model: BaseModule, number: int, choices: Choices | None, instead: Batch | None = None
+    ) -> Any:
         """Frozen, and not under `no_grad`, as a forward pass may take gradients of its own."""
-        output = self.traced_run(model.freeze(), number, choices)
+        output = self.traced_run(model.freeze(), number, choices, instead)
         return nesting.mapped(lambda x: x.detach(), output)
 
     def error(self, number: int, choices: Choices) -> float:

@@ -4,30 +4,67 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
+from dfdx_py.dtypes import f32
 from dfdx_py.precision.metrics import within
 from dfdx_py.precision.wording import errors, number, percent, place
 from dfdx_py.text import aligned, printable
 
 if TYPE_CHECKING:
     from dfdx_py.precision.plans import Plan
-    from dfdx_py.precision.report import Finding, Report
+    from dfdx_py.precision.report import Finding, ModuleReport, Report
 
 _MOST_FINDINGS, _MOST_ROWS, _MOST_PATHS, _WIDTH = 5, 10, 6, 100
 SOURCE = "The figures and findings below come from dfdx_py's arithmetic, against its run in f64."
-_HEADINGS = ("module", "own error", "inherited", "largest", "headroom", "overflow", "flush to 0")
+_SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "l2": ("l2", number),
+    "kl": ("KL", number),
+    "top1_agreement": ("top-1", "{:.1%}".format),
+    "perplexity": ("perplexity", lambda value: f"{value:.2f}" if value < 1e4 else number(value)),
+    "accuracy": ("accuracy", "{:.1%}".format),
+    "nbytes": ("size", lambda n: f"{n:,} B" if n < 1e5 else f"{n / 1e6:,.1f} MB"),
+    "seconds": ("time", lambda seconds: f"{number(seconds * 1e3)} ms"),
+}
 
 
 def verdict(report: Report) -> str:
-    relation = "within" if report.meets_tolerance else "beyond"
-    failure = f" PyTorch raises an error in {report.torch_failure}." * bool(report.torch_failure)
-    return (
+    is_close = within(report.tolerance, report.error, report.torch_error)
+    sentences = [
         f"{report.model} in {report.dtype}: "
         f"{errors(report.metric, report.error, report.torch_error)}, "
-        f"{relation} the tolerance of {number(report.tolerance)}.{failure}"
-    )
+        f"{'within' if is_close else 'beyond'} the tolerance of {number(report.tolerance)}."
+    ]
+    if report.torch_failure:
+        sentences.append(f"PyTorch raises an error in {report.torch_failure}.")
+    if is_close and not report.meets_tolerance:
+        sentences.append("But rounding loses the updates of its state, so later calls go wrong.")
+    if any(finding.cause == "dtype" for finding in report.findings):
+        sentences.append(f"It needs a plan, as .to({report.dtype}) leaves another dtype in it.")
+    unproved = sum((module.bound or 0) > report.dtype.max for module in report.modules)
+    if unproved and is_close and report.dtype.max < f32.max / 2:
+        sentences.append(
+            f"On other inputs {_counted(unproved, 'module')} may overflow, which a plan prevents."
+        )
+    return " ".join(sentences)
+
+
+def score_cells(reports: Sequence[Report]) -> Sequence[Sequence[str]]:
+    """A row for each model, and a column for each figure that one of them has."""
+    scores = list({score.model: score for each in reports[::-1] for score in each.scores}.values())
+    order = [score.model for report in reports for score in report.scores]
+    scores.sort(key=lambda score: order.index(score.model))
+    columns = [["model", *(score.model for score in scores)]]
+    for field, (heading, shown) in _SCORES.items():
+        values = [getattr(score, field) for score in scores]
+        if any(value is not None for value in values):
+            columns.append([heading, *("-" if value is None else shown(value) for value in values)])
+    return list(zip(*columns, strict=True))
+
+
+def score_table(reports: Sequence[Report]) -> str:
+    return aligned(score_cells(reports))
 
 
 def figures(report: Report) -> dict[str, str]:
@@ -55,31 +92,43 @@ def explanation(finding: Finding) -> str:
     if finding.source is not None:
         parts.append(f"It began in {place(finding.source)}.")
     if finding.impact is not None:
-        parts.append(f"With only this module narrow, the error is {number(finding.impact)}.")
+        what = "input" if finding.stage == "input" else "module"
+        parts.append(f"With only this {what} narrow, the error is {number(finding.impact)}.")
+    if finding.harmless:
+        parts.append("It is harmless on these inputs, but may not be on others.")
     return " ".join(parts)
 
 
 def title(finding: Finding) -> str:
-    stage = "" if finding.stage == "forward" else f"{finding.stage} "
-    return f"{'inherited ' * (finding.source is not None)}{stage}{finding.cause}"
+    words = ["harmless"] if finding.harmless else []
+    if finding.source is not None:
+        words.append("inherited")
+    if finding.stage != "forward":
+        words.append(finding.stage)
+    return " ".join([*words, finding.cause])
 
 
 def module_cells(report: Report, rows: int | None = None) -> Sequence[Sequence[str]]:
     worst = sorted(report.modules, key=lambda module: -module.own_error)[:rows]
     paths = {module.path for module in worst}
-    return [_HEADINGS] + [
-        (
-            place(module.path),
-            number(module.own_error),
-            number(module.inherited_error),
-            "-" if module.largest is None else number(module.largest),
-            "-" if module.headroom is None else f"{number(module.headroom)}x",
-            percent(module.overflow_share),
-            percent(module.underflow_share),
-        )
-        for module in report.modules
-        if module.path in paths
-    ]
+    columns: dict[str, Callable[[ModuleReport], str]] = {
+        "module": lambda module: place(module.path),
+        "own error": lambda module: number(module.own_error),
+        "inherited": lambda module: number(module.inherited_error),
+        "largest": lambda module: "-" if module.largest is None else number(module.largest),
+        "bound": lambda module: bound(module.bound),
+        "headroom": lambda each: "-" if each.headroom is None else f"{number(each.headroom)}x",
+        "overflow": lambda module: percent(module.overflow_share),
+        "flush to 0": lambda module: percent(module.underflow_share),
+    }
+    if report.proof_length is None:
+        del columns["bound"]
+    listed = (module for module in report.modules if module.path in paths)
+    return [[*columns], *([cell(module) for cell in columns.values()] for module in listed)]
+
+
+def bound(value: float | None) -> str:
+    return "-" if value is None else "none" if value == math.inf else number(value)
 
 
 def module_table(report: Report, rows: int | None) -> str:
@@ -106,7 +155,8 @@ def summary(report: Report) -> str:
 def describe(report: Report) -> str:
     is_cut = len(report.modules) > _MOST_ROWS
     heading = f"The {_MOST_ROWS} largest own errors, of {len(report.modules)} modules:\n" * is_cut
-    return f"{summary(report)}\n\n{heading}{module_table(report, _MOST_ROWS)}"
+    parts = summary(report), score_table([report]), heading + module_table(report, _MOST_ROWS)
+    return "\n\n".join(parts)
 
 
 def wide_lists(plan: Plan) -> dict[str, list[str]]:

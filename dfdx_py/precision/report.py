@@ -70,6 +70,29 @@ class ModuleReport:
     overflow_share: float
     underflow_share: float
     """Of values that flush to 0."""
+    bound: float | None = None
+    """For a model of tokens, what `largest` cannot exceed on any input. Infinite if unknown."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """How one version of the model does on all the batches. None marks what does not apply."""
+
+    model: str
+    """Its name: "original", or for example "all f16" or "f16 plan"."""
+    l2: float
+    """That of the worst batch."""
+    kl: float | None
+    """The mean over all rows of logits."""
+    top1_agreement: float | None
+    perplexity: float | None
+    """Of a causal language model, on the tokens that it was given."""
+    accuracy: float | None
+    """On the labels, if the batches have any."""
+    nbytes: int | None
+    """Of its saved parameters and buffers."""
+    seconds: float | None
+    """For the largest batch: the better of two runs."""
 
 
 @dataclass(frozen=True)
@@ -130,11 +153,16 @@ class Report:
     """`error` in PyTorch's arithmetic, if `interop.plan` made this report."""
     torch_failure: str | None = None
     """Where and why PyTorch raises an error on the narrow model, if it does."""
+    scores: tuple[Score, ...] = ()
+    """Those of the original, the all-narrow model and, in a plan's report, the plan."""
+    proof_length: int | None = None
+    """The modules' bounds hold for inputs of up to this many tokens."""
 
     @property
     def meets_tolerance(self) -> bool:
-        """Whether the measured error is within `tolerance`."""
-        return within(self.tolerance, self.error, self.torch_error)
+        """Whether the measured error is within `tolerance`, and no state stops moving."""
+        stalls = any(finding.stage == "state" for finding in self.findings)
+        return within(self.tolerance, self.error, self.torch_error) and not stalls
 
     def module(self, path: str) -> ModuleReport:
         """The entry of `modules` with this dotted path."""

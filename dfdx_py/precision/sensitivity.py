@@ -69,7 +69,15 @@ class _Probes:
         choices = experiment.all_narrow.plus(experiment.everything)
         with recording(True):
             model = experiment.copy(choices, self._op).freeze()
-            output = experiment.traced_run(model, number, choices)
+            probed = {
+                id(x): self._probed(("inputs", name), choices.wide.stored(x.detach()))
+                for name, value in experiment.inputs(number).items()
+                for x in nesting.floats_in(value)
+            }
+            batch = experiment.batches[number]._mapped(
+                functools.partial(nesting.mapped, lambda x: probed.get(id(x), x))
+            )
+            output = experiment.traced_run(model, number, choices, batch)
             logits = set(map(id, metrics.logits_in(output)))
             terms = [
                 cast((x * self._direction(x.detach(), id(x) in logits)).sum(), f64)

@@ -58,6 +58,8 @@ class Usage:
         """The multiplications in products."""
         self.written: dict[int, str] = {}
         """By the id of a parameter or buffer, the module that assigns to it."""
+        self.readers: dict[int, set[str]] = defaultdict(set)
+        """Likewise the modules whose ops take it."""
         self.tables: set[tuple[int, ...]] = set()
         """The shapes of the embeddings."""
 
@@ -71,6 +73,9 @@ class Usage:
         if call.name in PRODUCTS and operands and results:
             self.work[path] += _multiplications(call.name, operands, results[0])
         values = [x for x in operands if not isinstance(x, Variable)]
+        for x in operands:
+            if isinstance(x, Variable):
+                self.readers[id(x)].add(path)
         taken = largest(values)
         if values or call.name not in MOVES:
             given = taken if call.name in MOVES else largest(results)

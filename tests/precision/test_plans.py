@@ -35,9 +35,10 @@ def test_a_plan_mends_a_planted_fault_and_widens_little(name):
         relative_error(plan.apply(model)(x), model.to(f64)(x.to(f64)))
     )
     assert plan.error <= 4e-3
-    assert path in plan.wide
-    assert len(plan.wide) <= 3
-    assert plan.wide_share <= 0.21
+    widened = {*plan.wide, *plan.wide_operands, *plan.wide_results}
+    assert path in widened
+    assert len(widened) <= 3
+    assert plan.wide_share == (0.2 if FAULTS[name][0] == "weight-range" else 0)
     assert plan.meets_tolerance
 
 
@@ -175,7 +176,7 @@ def test_format_version_1_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade dfdx_py"),
+        ({"version": 3}, "Upgrade dfdx_py"),
         ({"format": "other"}, "lacks the entries"),
         ({"dtype": "f17"}, "the target is one of"),
         ({"wide": "head", "wyde": []}, "'wide' cannot be 'head'; 'wyde' is unknown"),

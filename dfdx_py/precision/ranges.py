@@ -1,0 +1,114 @@
+"""What must be wide so that nothing overflows on inputs that a plan never saw."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dfdx_py.nn import Parameter, tree
+from dfdx_py.precision.bounds import Proof, prove
+from dfdx_py.precision.choices import Choice, Choices, Extent
+from dfdx_py.precision.experiment import Experiment
+from dfdx_py.precision.usage import largest
+from dfdx_py.tensor import checks, nesting
+from dfdx_py.tensor.variable import Variable
+
+PROOF_LENGTH = 512
+HEADROOM = 16
+"""Without a proof, a value stays narrow only if the target could hold this many times it."""
+
+# The first proof runs wide, so its bounds lack the narrow roundings of the final one.
+_ROUNDING_ROOM = 1.05
+
+
+def _beyond(limit: float, extents: Mapping[str, Extent]) -> set[Choice]:
+    return {
+        *(("operands", path) for path, extent in extents.items() if not extent.operands <= limit),
+        *(("results", path) for path, extent in extents.items() if not extent.results <= limit),
+    }
+
+
+class Ranges:
+    """For a model of tokens they are proved from the weights. For any other they are measured."""
+
+    def __init__(self, op: str, experiment: Experiment, length: int) -> None:
+        self._experiment, self._limit = experiment, experiment.format.max
+        self._length = checks.integer(op, "proof_length", length, 1)
+        self.is_narrower = self._limit < experiment.wide_format.max / 2
+        """False for bf16 and tf32, where the wide dtype would overflow as well."""
+        self._proofs: dict[Choices, Proof | None] = {}
+
+    def _proof(self, choices: Choices) -> Proof | None:
+        if choices not in self._proofs:
+            self._experiment.say("proving ranges from the weights")
+            self._proofs[choices] = prove(self._experiment, choices, self._length)
+        return self._proofs[choices]
+
+    @functools.cached_property
+    def proof(self) -> Proof | None:
+        """With every op wide, so that one overflow does not hide the bounds behind it."""
+        experiment = self._experiment
+        ops = (choice for choice in experiment.everything if choice[0] != "storage")
+        return self._proof(experiment.all_narrow.plus(ops).plus(self._for_weights))
+
+    @functools.cached_property
+    def _for_weights(self) -> set[Choice]:
+        """Those that the target cannot hold, and those that a call overwrites."""
+        experiment, found = self._experiment, set[Choice]()
+        for path, module in experiment.modules.items():
+            for name, x in tree.members(module, Variable):
+                key = tree.joined(path, name)
+                if key in experiment.state:
+                    found.add(("storage", key))
+                elif x.dtype.is_float and x.dtype.max > self._limit < largest([x]):
+                    found.add(("storage", path if isinstance(x, Parameter) else key))
+                    for reader in experiment.readers.get(key, ()):
+                        found |= {("operands", reader), ("results", reader)}
+        return found
+
+    def _measured(self, numbers: Iterable[int]) -> dict[Choice, float]:
+        found: dict[Choice, float] = {}
+        for number in numbers:
+            inputs = self._experiment.inputs(number).items()
+            sizes: dict[Choice, float] = {
+                ("inputs", name): largest(x for x in floats if x.dtype.max > self._limit)
+                for name, value in inputs
+                if (floats := nesting.floats_in(value))
+            }
+            for path, extent in self._experiment.usages[number].extents.items():
+                sizes["operands", path], sizes["results", path] = extent
+            found |= {choice: max(size, found.get(choice, 0)) for choice, size in sizes.items()}
+        return found
+
+    def required(self, numbers: Sequence[int]) -> set[Choice]:
+        """By the proof, or else by the headroom on these batches."""
+        if not self.is_narrower:
+            return self._for_weights
+        if self.proof:
+            return self._for_weights | _beyond(self._limit / _ROUNDING_ROOM, self.proof.extents)
+        sizes = self._measured(numbers)
+        return self._for_weights | {c for c in sizes if sizes[c] * HEADROOM > self._limit}
+
+    def unproved(self, choices: Choices) -> set[Choice]:
+        """What may overflow in the model as it runs under these choices."""
+        proof = self._proof(choices) if self.proof else None
+        return _beyond(self._limit, proof.narrow) if proof else set()
+
+    def headroom(self, choices: Choices, numbers: Iterable[int]) -> float:
+        sizes = self._measured(numbers)
+        peak = max((sizes[choice] for choice in sizes.keys() - choices.chosen), default=0)
+        return self._limit / peak if peak else math.inf
+
+    def holds_on(self, choices: Choices, number: int) -> bool:
+        """Whether a held-back batch leaves at least half of the headroom that was asked for."""
+        is_measured = self.is_narrower and not self.proof
+        return not is_measured or self.headroom(choices, [number]) >= HEADROOM / 2
+
+    def figures(self, choices: Choices) -> dict[str, Any]:
+        """The arguments of a `Plan` that say why nothing overflows."""
+        found = {"headroom": self.headroom(choices, range(len(self._experiment.batches)))}
+        if self.proof and self.proof.any_shorter and not self.unproved(choices):
+            return found | {"ranges": "proved", "proved_length": self.proof.length}
+        return found | {"ranges": "measured" if self.is_narrower else "unchanged"}

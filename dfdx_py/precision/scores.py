@@ -1,0 +1,224 @@
+"""The figures that people choose a precision by, for the original and for narrower models."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dfdx_py.nn import Buffer, tree
+from dfdx_py.precision import metrics
+from dfdx_py.precision.batch import Batch
+from dfdx_py.precision.casting import storage_formats
+from dfdx_py.precision.choices import Choices
+from dfdx_py.precision.experiment import Experiment
+from dfdx_py.precision.formats import NATIVE, is_wide_buffer
+from dfdx_py.precision.report import Score
+from dfdx_py.tensor import Tensor, nesting
+
+
+class _Outcome(NamedTuple):
+    """One model's on one batch."""
+
+    errors: dict[str, float]
+    rows: int
+    surprise: float
+    """The summed negative log-likelihood of `tokens` tokens."""
+    tokens: int
+    correct: int
+    labels: int
+    seconds: float
+
+
+def _ratio(total: float, count: float) -> float | None:
+    return total / count if count else None
+
+
+@np.errstate(all="ignore")
+def _against(logits: Tensor, classes: Any) -> tuple[float, int, int]:
+    """The summed negative log-likelihood, the hits and the count. Negative classes are skipped."""
+    surprise, correct, start, classes = 0.0, 0, 0, classes.reshape(-1)
+    for (rows,) in metrics.row_chunks(logits):
+        wanted, start = classes[start : start + len(rows)], start + len(rows)
+        rows, wanted = rows[wanted >= 0], wanted[wanted >= 0]
+        surprise -= metrics.log_softmax(rows)[np.arange(len(rows)), wanted].sum()
+        correct += int(((rows.argmax(-1) == wanted) & np.isfinite(rows.max(-1))).sum())
+    return math.inf if math.isnan(surprise) else float(surprise), correct, int((classes >= 0).sum())
+
+
+def _are_classes(x: Any, logits: Tensor) -> bool:
+    if not isinstance(x, Tensor) or x.dtype.is_float or x.shape != logits.shape[:-1]:
+        return False
+    return bool(x.numpy().max() < logits.shape[-1])
+
+
+class Scorer:
+    """Runs each model on each batch once."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._outcomes: dict[tuple[Choices, int], _Outcome] = {}
+        weights = [x for _, x in tree.variables(experiment.model) if x.dtype.is_float]
+        heaviest = max(weights, key=lambda x: x.size, default=None)
+        own = experiment.wide_format if heaviest is None else NATIVE[heaviest.dtype]
+        self._original = Choices(own, own)
+
+    def errors(self, choices: Choices, numbers: Sequence[int]) -> dict[str, float]:
+        """The worst of these batches in each metric that applies, and in the "chosen" one."""
+        found = [self._outcome(choices, number).errors for number in numbers]
+        return {name: max(each[name] for each in found if name in each) for name in found[0]}
+
+    def scores(self, plan: Choices | None = None) -> tuple[Score, ...]:
+        """Over all batches: the original's, the all-narrow model's, and the plan's."""
+        experiment = self._experiment
+        models = {"original": self._original, f"all {experiment.format}": experiment.all_narrow}
+        if plan is not None:
+            models[f"{experiment.format} plan"] = plan
+        return tuple(self._score(*each) for each in models.items())
+
+    def _score(self, name: str, choices: Choices) -> Score:
+        experiment, numbers = self._experiment, range(len(self._experiment.batches))
+        experiment.say(f"scoring the {name} model")
+        outcomes = [self._outcome(choices, number) for number in numbers]
+
+        def total(field: str) -> Any:
+            return sum(getattr(each, field) for each in outcomes)
+
+        def mean(metric: str) -> float | None:
+            weighted = sum(each.errors[metric] * each.rows for each in outcomes if each.rows)
+            return _ratio(weighted, total("rows"))
+
+        nbytes = seconds = None
+        if not choices.narrow.simulates:
+            largest = max(numbers, key=experiment.expected.sizes.__getitem__)
+            # The first run may have compiled kernels.
+            nbytes = self._bytes(choices)
+            seconds = min(outcomes[largest].seconds, self._timed(choices, largest)[1])
+        misses, surprise = mean("top1"), _ratio(total("surprise"), total("tokens"))
+        return Score(
+            name,
+            l2=max(each.errors["l2"] for each in outcomes),
+            kl=mean("kl"),
+            top1_agreement=None if misses is None else 1 - misses,
+            perplexity=surprise and (math.exp(surprise) if surprise < 700 else math.inf),
+            accuracy=_ratio(total("correct"), total("labels")),
+            nbytes=nbytes,
+            seconds=seconds,
+        )
+
+    def _bytes(self, choices: Choices) -> int:
+        def itemsize(x: Any, dtype: Any) -> int:
+            if choices is self._original or not x.dtype.is_float:
+                dtype = x.dtype
+            return int((dtype.compute if is_wide_buffer(x) else dtype).itemsize)
+
+        stored = storage_formats(self._experiment.model, choices).values()
+        saved = [(x, f) for x, f in stored if not isinstance(x, Buffer) or x._persistent]
+        return sum(x.size * itemsize(x, format.storage) for x, format in saved)
+
+    def _timed(self, choices: Choices, number: int) -> tuple[Any, float]:
+        model, start = self._experiment.copy(choices), time.perf_counter()
+        output = self._experiment.run(model, number, choices)
+        for x in nesting.tensors_in(output):
+            x[(slice(1),) * x.ndim].numpy()  # Waits for a GPU.
+        return output, time.perf_counter() - start
+
+    def _outcome(self, choices: Choices, number: int) -> _Outcome:
+        if (choices, number) not in self._outcomes:
+            self._outcomes[choices, number] = self._measured(choices, number)
+        return self._outcomes[choices, number]
+
+    def _measured(self, choices: Choices, number: int) -> _Outcome:
+        experiment = self._experiment
+        output, seconds = self._timed(choices, number)
+        expected = experiment.expected[number]
+        logits, measures = metrics.logits_in(expected), dict(metrics.METRICS)
+        if not logits:
+            del measures["kl"], measures["top1"]
+        if choices == experiment.all_narrow:
+            measures["floor"] = self._floor
+        else:
+            del measures["centered"]
+        errors = {name: measure(expected, output) for name, measure in measures.items()}
+        same = [name for name in measures if measures[name] is experiment.measure]
+        errors["chosen"] = errors[same[0]] if same else experiment.measure(expected, output)
+        found = metrics.logits_in(output)[:1]
+        if not (experiment.has_logits and found and logits and found[0].shape == logits[0].shape):
+            return _Outcome(errors, 0, 0, 0, 0, 0, seconds)
+        rows, labels = found[0].size // found[0].shape[-1], experiment.batches[number]._labels
+        following = self._next_tokens(number, found[0])
+        surprise, tokens, correct, count = 0.0, 0, 0, 0
+        if following is not None:
+            surprise, _, tokens = _against(found[0], following)
+        if _are_classes(labels, found[0]):
+            classes = labels.numpy().astype(np.int64)
+            # transformers' convention: a language model's labels are its inputs, not yet shifted.
+            ids = self._token_ids(number, found[0])
+            if (
+                following is not None
+                and ids
+                and ((classes == ids[1].numpy()) | (classes < 0)).all()
+            ):
+                classes = np.where(np.roll(classes, -1, -1) < 0, -1, following)
+            _, correct, count = _against(found[0], classes)
+        return _Outcome(errors, rows, surprise, tokens, correct, count, seconds)
+
+    def _floor(self, expected: Any, output: Any) -> float:
+        rounded = nesting.floats_mapped(self._experiment.format.stored, expected)
+        return metrics.METRICS["l2"](expected, rounded)
+
+    def _token_ids(self, number: int, logits: Tensor) -> tuple[str, Tensor] | None:
+        inputs = self._experiment.inputs(number)
+        names = ["decoder_input_ids"] if "decoder_input_ids" in inputs else [*inputs]
+        names.sort(key=lambda name: name != "input_ids")
+        is_sequence = logits.ndim > 2 and names and _are_classes(inputs[names[0]], logits)
+        return (names[0], inputs[names[0]]) if is_sequence else None
+
+    def _next_tokens(self, number: int, logits: Tensor) -> Any:
+        """For a causal language model, the token after each position, or -1."""
+        if not ((found := self._token_ids(number, logits)) and self._is_causal):
+            return None
+        name, ids = found
+        mask = self._experiment.inputs(number).get(name.replace("input_ids", "attention_mask"))
+        is_real = np.ones(ids.shape, bool)
+        if isinstance(mask, Tensor) and mask is not ids and mask.shape == ids.shape:
+            is_real = mask.numpy() != 0
+        following = np.full(ids.shape, -1)
+        following[..., :-1] = np.where(
+            is_real[..., :-1] & is_real[..., 1:], ids.numpy()[..., 1:].astype(np.int64), -1
+        )
+        return following
+
+    @functools.cached_property
+    def _is_causal(self) -> bool:
+        """Whether another last token changes the last logits, and no earlier ones."""
+        experiment = self._experiment
+        for number in np.argsort(experiment.expected.sizes).tolist():
+            logits = metrics.logits_in(experiment.expected[number])
+            found = self._token_ids(number, logits[0]) if logits else None
+            if found and found[1].shape[-1] > 1:
+                break
+        else:
+            return False
+        ids = found[1]
+        other = ids.at[..., -1].set((ids[..., -1] == 0).to(ids.dtype))
+        batch = experiment.batches[number]
+        changed = batch._mapped(
+            functools.partial(nesting.mapped, lambda x: other if x is ids else x)
+        )
+        before, after = (self._logits(number, each) for each in (batch, changed))
+        if before.shape != after.shape:
+            return False
+        earlier, last = (
+            metrics.METRICS["l2"](before[..., part, :], after[..., part, :])
+            for part in (slice(-1), slice(-1, None))
+        )
+        return earlier < last * 1e-3
+
+    def _logits(self, number: int, batch: Batch) -> Tensor:
+        model = self._experiment.copy(self._original)
+        return metrics.logits_in(self._experiment.run(model, number, self._original, batch))[0]
