@@ -50,12 +50,13 @@ def render(report: Report, plan: Plan | None) -> str:
     # The limits of a wide range, such as bf16's, would squeeze the values into a line.
     limits = [format.max, format.smallest_normal * format.eps] if format.max < 1e9 else []
     sizes = [size for m in modules for size in (m.largest, m.typical if limits else m.smallest)]
+    sizes += [module.bound for module in modules if (module.bound or 0) < 1e12]
     page: str = template.render(
         report=report,
         plan=plan,
         modules=modules,
-        wide=set(plan.wide if plan else ()),
-        blamed={finding.path for finding in report.findings if finding.source is None},
+        wide={name for kind, name in plan._choices.chosen if kind != "inputs"} if plan else set(),
+        blamed={f.path for f in report.findings if f.source is None and not f.harmless},
         errors=_LogAxis.covering([*errors, report.tolerance, format.unit / 4], 9),
         sizes=_LogAxis.covering([*sizes, *limits], 40),
         inf=math.inf,

@@ -1,11 +1,14 @@
 """Searching for a plan, applying it, and keeping it."""
 
 import copy
+import dataclasses
 import itertools
 import json
 import pickle
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dfdx_py as dx
@@ -207,3 +210,157 @@ def test_a_cache_that_is_filled_already():
     cache.update(batch(1)[None], batch(2)[None])
     assert 0 < precision.compare(Attends(), batch()[None], cache).output_error < 2e-3
     assert cache.length == len(batch())
+
+
+def rounded(x, dtype=np.float16):
+    return x.numpy().astype(dtype).astype(np.float64)
+
+
+@pytest.mark.parametrize("storage", [f16, f32])
+@pytest.mark.parametrize("operands", [f16, f32])
+@pytest.mark.parametrize("results", [f16, f32])
+def test_storage_operands_and_results_are_separate_choices(device, storage, operands, results):
+    layer, x = linear(1).to(device), batch().to(device)
+    choices = {"wide_storage": storage, "wide_operands": operands, "wide_results": results}
+    mixed = Plan(f16, **{name: [""] for name in choices if choices[name] is f32}).apply(layer)
+    weight = rounded(layer.weight, np.float32 if storage is operands is f32 else np.float16)
+    expected = rounded(x, operands.numpy) @ weight.T
+    assert (mixed.weight.dtype, mixed(x).dtype) == (storage, results)
+    np.testing.assert_allclose(mixed(x).numpy(), expected, rtol=results.eps / 2, atol=3e-7)
+
+
+def test_a_large_narrow_weight_under_wide_operands():
+    table = nn.Embedding(40_000, 64)
+    head = nn.Linear(64, 40_000)
+    mixed = Plan(f16, wide_operands=["0", "1"], wide_results=["0", "1"]).apply(
+        nn.Sequential(table, head)
+    )
+    with dx.no_grad():
+        found = mixed(dx.array([[7, 39_999]]))
+    expected = rounded(table.weight)[[7, -1]] @ rounded(head.weight).T + rounded(head.bias)
+    np.testing.assert_allclose(found.numpy(), expected[None], atol=1e-5)
+
+
+def test_storage_may_name_one_tensor():
+    mixed = Plan(f16, wide_storage=["0.bias"]).apply(nn.Sequential(nn.Linear(2, 2)))
+    assert (mixed[0].weight.dtype, mixed[0].bias.dtype) == (f16, f32)
+    with pytest.raises(ArgumentError, match=r"no module '0\.bias'"):
+        Plan(f16, wide_results=["0.bias"]).apply(mixed)
+
+
+def test_a_value_stays_narrow_only_with_headroom():
+    """At 20,000 the sample fits f16, but inputs four times as large do not."""
+    model = nn.Sequential(linear(1), Step(lambda x: x * 1e4), Step(lambda x: x / 1e4), linear(1))
+    plan = precision.plan(model, batch())
+    assert plan.report.meets_tolerance
+    assert (plan.wide, plan.wide_share, plan.ranges) == (("1", "2"), 0, "measured")
+    assert plan.headroom >= 16
+    assert "measured, not proved" in plan.verdict
+    assert relative_error(plan.apply(model)(batch(1) * 10), model(batch(1) * 10)) < 2e-3
+    assert precision.plan(model, batch(), dtype=bf16).ranges == "unchanged"
+
+
+class Timed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = linear(1)
+
+    def forward(self, x, t):
+        return self.layer(x + dx.sin(t.to(f32))[:, None].to(x.dtype))
+
+
+def test_an_input_that_must_not_be_rounded_is_declared_wide_and_refused_narrow(tmp_path):
+    model, x, t = Timed(), batch(rows=4), dx.array([993.3, 941, 829.7, 611.1], dtype=f32)
+    plan = precision.plan(model, x, t, dtype=bf16)
+    assert (plan.wide_inputs, plan.wide_share, plan.meets_tolerance) == (("t",), 0, True)
+    plan.save(tmp_path / "plan.json")
+    mixed = pickle.loads(pickle.dumps(Plan.load(tmp_path / "plan.json").apply(model)))
+    assert relative_error(mixed(x.to(bf16), t), model(x, t)) == pytest.approx(plan.error, 1e-3)
+    for call in (lambda: mixed(x, t.to(bf16)), lambda: mixed(t=t.to(f16), x=x)):
+        with pytest.raises(dx.errors.DTypeError, match="needs the input t in f32, got b?f16"):
+            call()
+    with pytest.raises(ArgumentError, match="has no input 't'"):
+        Plan(bf16, wide_inputs=["t"]).apply(linear(1))
+
+
+def test_any_other_input_is_rounded_when_a_plan_is_judged():
+    model, x = nn.Sequential(Step(lambda x: x + 500 - 500), Step(lambda x: x * 1)), batch()
+    plan = precision.plan(model, x)
+    assert (plan.wide, plan.wide_inputs) == (("0",), ())
+    assert plan.error == pytest.approx(relative_error(plan.apply(model)(x.to(f16)), x))
+
+
+@pytest.fixture
+def measured():
+    return precision.plan(planted("offset", 0)[0], batch(), tolerance=4e-3)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"wide": []}, {"dtype": "bf16"}, {"wide_results": ["0"]}, {"tolerance": 1.0}]
+)
+def test_an_edited_plan_drops_its_measurement(measured, tmp_path, edit):
+    (tmp_path / "plan.json").write_text(json.dumps(measured.to_dict() | edit))
+    edited = [Plan.load(tmp_path / "plan.json"), dataclasses.replace(measured, **edit)]
+    setattr(measured, *next(iter(edit.items())))
+    for plan in (*edited, measured):
+        assert (plan.meets_tolerance, plan.error, plan.ranges) == (False, None, None)
+        assert plan.verdict.endswith("not measured.")
+
+
+def test_reformatting_a_plan_is_no_edit(measured, tmp_path):
+    entries = measured.to_dict() | {"wide_share": 0, "dtype": "float16"}
+    (tmp_path / "plan.json").write_text(json.dumps(entries, sort_keys=True))
+    assert Plan.load(tmp_path / "plan.json").meets_tolerance
+    del entries["checksum"]
+    (tmp_path / "plan.json").write_text(json.dumps(entries))
+    assert not Plan.load(tmp_path / "plan.json").meets_tolerance
+
+
+def test_a_version_1_file_that_contradicts_its_figures_drops_them(tmp_path):
+    entries = json.loads((FIXTURES / "version_1.json").read_text())
+    assert "ranges were not checked" in Plan.load(FIXTURES / "version_1.json").verdict
+    for edit in ({"wide": []}, {"wide_results": ["layer"]}):
+        (tmp_path / "plan.json").write_text(json.dumps(entries | edit))
+        assert Plan.load(tmp_path / "plan.json").error is None
+
+
+def test_a_plan_and_a_planned_model_pickled_by_version_1():
+    plan, mixed, x, output = pickle.loads((FIXTURES / "planned_1.pickle").read_bytes())
+    np.testing.assert_allclose(mixed(x).numpy(), output.numpy(), rtol=1e-6)
+    assert (plan.wide, plan.error, plan.meets_tolerance) == (("1", "2"), 5e-4, True)
+    assert plan.apply(mixed)(x).tolist() == mixed(x).tolist()
+    assert plan.to_dict()["wide_results"] == []
+
+
+@pytest.mark.parametrize("target", ["f16", "fp8_e5m2"])
+def test_a_weight_that_would_be_infinite_is_not_saved(tmp_path, target):
+    model, path = nn.Sequential(linear(1), linear(1e6)), tmp_path / "model.safetensors"
+    with pytest.raises(ArgumentError, match=rf"'1\.weight' has values that {target} cannot hold"):
+        Plan(target).save_model(model, path)
+    assert not list(tmp_path.iterdir())
+    Plan(target, ["1"]).save_model(model, path)
+    assert dx.io.load(path)["1.weight"].tolist() == model[1].weight.tolist()
+
+
+def test_a_large_foreign_file_is_refused_unread(tmp_path):
+    with (tmp_path / "model.bin").open("wb") as file:
+        file.truncate(1500 << 20)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FileFormatError, match="too large to be a plan"):
+            Plan.load(tmp_path / "model.bin")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_number_of_trials_does_not_grow_with_the_depth():
+    def runs(depth):
+        dx.manual_seed(0)
+        blocks = (nn.Residual(nn.Sequential(linear(0.2), nn.Tanh())) for _ in range(depth))
+        model, stages = nn.Sequential(*blocks), []
+        error = precision.compare(model, batch()).error
+        assert precision.plan(model, batch(), tolerance=error / 2, progress=stages.append).wide
+        return sum(stage.startswith("trying") for stage in stages)
+
+    assert runs(60) <= runs(6) + 2
