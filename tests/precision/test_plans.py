@@ -277,7 +277,7 @@ def test_an_input_that_must_not_be_rounded_is_declared_wide_and_refused_narrow(t
     mixed = pickle.loads(pickle.dumps(Plan.load(tmp_path / "plan.json").apply(model)))
     assert relative_error(mixed(x.to(bf16), t), model(x, t)) == pytest.approx(plan.error, 1e-3)
     for call in (lambda: mixed(x, t.to(bf16)), lambda: mixed(t=t.to(f16), x=x)):
-        with pytest.raises(dx.errors.DTypeError, match="needs the input t in f32, got b?f16"):
+        with pytest.raises(dx.errors.DTypeError, match=r"needs the input t in f32, got b?f16"):
             call()
     with pytest.raises(ArgumentError, match="has no input 't'"):
         Plan(bf16, wide_inputs=["t"]).apply(linear(1))
@@ -357,7 +357,7 @@ def test_a_large_foreign_file_is_refused_unread(tmp_path):
 def test_the_number_of_trials_does_not_grow_with_the_depth():
     def runs(depth):
         dx.manual_seed(0)
-        blocks = (nn.Residual(nn.Sequential(linear(0.2), nn.Tanh())) for _ in range(depth))
+        blocks = (nn.ResidualAdd(nn.Sequential(linear(0.2), nn.Tanh())) for _ in range(depth))
         model, stages = nn.Sequential(*blocks), []
         error = precision.compare(model, batch()).error
         assert precision.plan(model, batch(), tolerance=error / 2, progress=stages.append).wide
