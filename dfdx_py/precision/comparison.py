@@ -15,7 +15,7 @@ from dfdx_py.precision.batch import chosen_batches
 from dfdx_py.precision.blame import findings
 from dfdx_py.precision.bounds import Proof
 from dfdx_py.precision.constants import constant_findings
-from dfdx_py.precision.experiment import Experiment, Progress, undisturbed
+from dfdx_py.precision.experiment import Experiment, Progress, frugal, undisturbed
 from dfdx_py.precision.formats import Target
 from dfdx_py.precision.lockstep import Lockstep, Tally
 from dfdx_py.precision.metrics import Metric
@@ -57,7 +57,7 @@ def compare(
     if loss is None and (optimizer is not None or targets is not None):
         raise ArgumentError("compare: targets and an optimizer need a loss, too.")
     listed = chosen_batches("compare", inputs, keyword_inputs, batches)
-    with undisturbed():
+    with undisturbed(), frugal():
         experiment = Experiment("compare", model, listed, dtype, metric, tolerance, progress)
         ranges, scorer = Ranges("compare", experiment, proof_length), Scorer(experiment)
         study = None

@@ -7,7 +7,7 @@ import functools
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from dfdx_py.dtypes import Float, f32, f64
 from dfdx_py.errors import ArgumentError, DTypeError
 from dfdx_py.kernels.array import dense
+from dfdx_py.kernels.native.buffers import cache
 from dfdx_py.kernels.numpy.device import NumpyCpu
 from dfdx_py.nn import BaseModule, Parameter, tree
 from dfdx_py.precision import metrics
@@ -48,6 +49,11 @@ def undisturbed() -> Iterator[None]:
     """A context free of the caller's observers, whose random draws no other code notices."""
     with stream.detour(), observed_by(()), no_grad():
         yield
+
+
+def frugal() -> AbstractContextManager[None]:
+    """Batches and dtypes keep changing here, so the CPU's cache of memory would mostly lie idle."""
+    return cache.limited(48 << 20)
 
 
 class _Widened(Parameter):
@@ -146,7 +152,8 @@ class Experiment:
         for number in range(len(batches)):
             self._run_reference(op, number)
         self.has_logits = self._returns_logits()
-        if metric is None and tolerance is None and self.has_logits:
+        self.has_default_kl = metric is None and tolerance is None and self.has_logits
+        if self.has_default_kl:
             criterion = metrics.for_logits(self.format, self.expected[0])
         self.metric, self.measure, self.tolerance = criterion
 

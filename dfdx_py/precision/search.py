@@ -16,9 +16,9 @@ from dfdx_py.precision.batch import Batch, chosen_batches
 from dfdx_py.precision.casting import storage_formats
 from dfdx_py.precision.choices import Choice, Choices, whole
 from dfdx_py.precision.comparison import examine
-from dfdx_py.precision.experiment import Experiment, Progress, undisturbed
+from dfdx_py.precision.experiment import Experiment, Progress, frugal, undisturbed
 from dfdx_py.precision.formats import Target
-from dfdx_py.precision.metrics import OF_PROBABILITIES, Metric
+from dfdx_py.precision.metrics import Metric
 from dfdx_py.precision.plans import Plan
 from dfdx_py.precision.ranges import PROOF_LENGTH, Ranges
 from dfdx_py.precision.report import Report
@@ -84,7 +84,7 @@ def searched(
     numbers = list(range(len(batches)))
     kept = len(numbers) - (len(numbers) + 1) // 3
     used, held_back = numbers[:kept], numbers[kept:]
-    with undisturbed():
+    with undisturbed(), frugal():
         experiment = Experiment("plan", model, batches, dtype, metric, tolerance, progress)
         ranges, scorer = Ranges("plan", experiment, proof_length), Scorer(experiment)
         trials = _Trials(experiment, in_torch)
@@ -303,15 +303,17 @@ class _Search:
 
     def _accurate(self, base: Choices) -> Choices:
         experiment, tolerance = self._experiment, self._experiment.tolerance
-        if self._passes(base, tolerance):
+        # A KL of 5e-3 still moves some top tokens, so by default cheap moves aim well below it.
+        aim = tolerance / 8 if experiment.has_default_kl else tolerance
+        if self._passes(base, aim):
             return base
         goal, (cheap, dear) = self._margin * tolerance, self._moves(base)
         everything_cheap = _with(base, cheap)
         if self._passes(everything_cheap, tolerance):
-            # KL grows as the square of an error, so cheap moves buy a lot of agreement.
-            aim = tolerance / 8 if experiment.metric in OF_PROBABILITIES else goal
             floor = self._error(everything_cheap)
-            goal = max(aim, min(1.25 * floor, goal), floor)
+            goal = max(min(max(aim, 1.25 * floor), goal), floor)
+        elif self._passes(base, tolerance):
+            return base
         else:
             everything = base.plus(experiment.everything)
             if not self._passes(everything, tolerance):

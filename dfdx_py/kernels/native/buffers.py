@@ -2,7 +2,8 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -52,6 +53,16 @@ class BlockCache:
         if self.idle.nbytes + block.nbytes > self.limit:
             self.clear()
         self.idle.put(block.nbytes, block)
+
+    @contextmanager
+    def limited(self, limit: int) -> Iterator[None]:
+        """A context in which at most this many bytes lie idle."""
+        before, self.limit = self.limit, min(self.limit, limit)
+        self.clear()
+        try:
+            yield
+        finally:
+            self.limit = max(self.limit, before)
 
     def clear(self) -> None:
         self.returned.clear()
