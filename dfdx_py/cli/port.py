@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -17,10 +17,12 @@ from typer import Argument, Option
 
 from dfdx_py.cli import display, saving, subjects
 from dfdx_py.cli.options import path_option
-from dfdx_py.errors import ArgumentError, DfdxError
+from dfdx_py.errors import ArgumentError, DfdxError, FileFormatError
 from dfdx_py.extras import require
 from dfdx_py.kernels.devices import device as device_named
-from dfdx_py.precision import formats, metrics, printing
+from dfdx_py.models.examples import MAX_TOKENS, Texts, counted
+from dfdx_py.precision import Format, Plan, Report, formats, metrics, printing
+from dfdx_py.precision.ranges import PROOF_LENGTH
 from dfdx_py.text import printable
 
 TOLERANCE_MISSED = 3
@@ -28,18 +30,35 @@ TOLERANCE_MISSED = 3
 _MODEL_HELP = (
     "A hub name, a folder, or file.py:function that returns a model (ours or PyTorch's) and inputs."
 )
-_TO_HELP = "f16, bf16 or f32; or simulated: fp8_e4m3, fp8_e5m2, tf32, f16_accumulation."
-_TOLERANCE_HELP = "The error allowed. Without it, 4 rounding units of the target."
+_TO_HELP = (
+    "f16, bf16 or f32; or simulated: fp8_e4m3, fp8_e5m2, tf32, f16_accumulation. "
+    "Several, as in f16,bf16, are set side by side, and each gets its own files: plan.f16.json."
+)
+_TEXT_HELP = (
+    "A language model's input; may repeat. "
+    "The default inputs are model-written texts, or synthetic pictures or sounds."
+)
+_TEXT_FILE_HELP = "A corpus in UTF-8, cut into windows; may repeat."
+_MAX_TOKENS_HELP = "From text files with more tokens than this, windows are taken evenly."
+_TOLERANCE_HELP = (
+    "The error allowed, in l2 unless --metric is given. With neither, a KL of 5e-3 for logits, "
+    "and otherwise an l2 of 4 rounding units of the target, at most 2e-2."
+)
+_METRIC_HELP = "l2, centered, kl or top1."
+_PROOF_HELP = "For a model of tokens, ranges are proved for inputs of up to this many."
 _SAVE_HELP = "Write the weights here as safetensors in the plan's dtypes, with the plan inside."
 
 
 def port(
     model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)],
-    to: Annotated[str, Option(metavar="NAME", help=_TO_HELP)] = "f16",
-    text: Annotated[str | None, Option(metavar="T", help="A language model's input.")] = None,
+    to: Annotated[str, Option(metavar="NAMES", help=_TO_HELP)] = "f16",
+    text: Annotated[list[str] | None, Option(metavar="T", help=_TEXT_HELP)] = None,
+    text_file: Annotated[list[str] | None, Option(metavar="FILE", help=_TEXT_FILE_HELP)] = None,
+    max_tokens: Annotated[int, Option(metavar="N", min=1, help=_MAX_TOKENS_HELP)] = MAX_TOKENS,
     inputs: Annotated[str | None, Option(metavar="FILE.npz", help="Inputs, by name.")] = None,
     tolerance: Annotated[float | None, Option(metavar="X", help=_TOLERANCE_HELP)] = None,
-    metric: Annotated[str, Option(metavar="NAME", help="l2, centered, kl or top1.")] = "l2",
+    metric: Annotated[str | None, Option(metavar="NAME", help=_METRIC_HELP)] = None,
+    proof_length: Annotated[int, Option(metavar="N", min=1, help=_PROOF_HELP)] = PROOF_LENGTH,
     device: Annotated[str | None, Option(metavar="NAME", help="One from `dfdx devices`.")] = None,
     plan: Annotated[str | None, Option(metavar="FILE", help="Write the plan as JSON.")] = None,
     report: Annotated[str | None, Option(metavar="FILE.html", help="Write a report.")] = None,
@@ -48,10 +67,12 @@ def port(
 ) -> None:
     """Find what a narrower precision breaks in a model, and plan around it.
 
-    The exit status is 0 if the plan meets the tolerance, and 3 if only the wide model would.
+    The exit status is 0 if each target's plan meets the tolerance, and otherwise 3.
     """
     try:
-        format, _ = formats.as_format("--to", to), metrics.as_measure("--metric", metric)
+        targets = _targets(to)
+        if metric is not None:
+            metrics.as_measure("--metric", metric)
     except DfdxError as error:
         raise typer.BadParameter(str(error)) from None
     if tolerance is not None and not (math.isfinite(tolerance) and tolerance >= 0):
@@ -59,55 +80,129 @@ def port(
             f"{tolerance} is not a finite number from 0 up.", param_hint="'--tolerance'"
         )
     function, source = subjects.split_function(model), path_option("--inputs", inputs)
-    named = {"--plan": plan, "--report": report, "--save": save}
-    files = {option: path for option in named if (path := path_option(option, named[option]))}
-    _check_files(files, function[0] if function else Path(model).expanduser(), source)
+    corpora = [path for each in text_file or () if (path := path_option("--text-file", each))]
+    files = _files({"--plan": plan, "--report": report, "--save": save}, targets)
+    read = [*corpora, source] if source else corpora
+    _check_files(files, function[0] if function else Path(model).expanduser(), read)
+    texts = _texts(text or [], corpora, max_tokens)
 
     with _status() as say, warnings.catch_warnings(), redirect_stdout(sys.stderr):
         warnings.filterwarnings("ignore", "Nothing short of|Not even")  # It is the verdict below.
         say(f"loading {model}")
-        subject = subjects.load(model, text, source, device_named(device) if device else None)
-        try:
-            found = subject.plan(format, tolerance, metric, say)
-        except Exception as error:
-            raise subjects.explained(error, function[0]) if function else error from None
-    assert found.report is not None
-    if json:
-        result = {"meets_tolerance": found.meets_tolerance, "report": found.report.to_dict()}
-        print(json_text.dumps(result | {"plan": found.to_dict()}), flush=True)
-    else:
-        print(f"{printing.summary(found.report)}\n\n{found}", flush=True)
+        place = device_named(device) if device else None
+        subject = subjects.load(model, texts, source, subjects.Setup(targets, place, proof_length))
+        plans: dict[Format, Plan] = {}
+        for target in targets:
+            progress = functools.partial(_say_about, say, target)
+            try:
+                plans[target] = subject.plan(target, tolerance, metric, progress)
+            except Exception as error:
+                raise subjects.explained(error, function[0]) if function else error from None
+    print((_as_json if json else _as_text)(plans, subject.inputs), flush=True)
 
-    writers: dict[str, Callable[[Path], object]] = {
-        "--plan": found.save,
-        "--report": functools.partial(found.report.save_html, plan=found),
-        "--save": functools.partial(found.save_model, subject.model),
-    }
-    for option, path in files.items():
-        if option == "--save" and not found.meets_tolerance:
+    for (target, option), path in files.items():
+        found = plans[target]
+        if option == "--plan":
+            found.save(path)
+        elif option == "--report":
+            _report(found).save_html(path, plan=found)
+        elif found.meets_tolerance:
+            found.save_model(subject.model, path)
+        else:
             print(printable(f"dfdx: {path} was not written, as the port failed."), file=sys.stderr)
             continue
-        writers[option](path)
         if not json:
             display.say(f"saved {path}")
-    if not found.meets_tolerance:
+    if not all(found.meets_tolerance for found in plans.values()):
         raise typer.Exit(TOLERANCE_MISSED)
 
 
-def _check_files(files: dict[str, Path], model: Path, inputs: Path | None) -> None:
+def _targets(names: str) -> list[Format]:
+    listed = [name.strip() for name in names.split(",") if name.strip()] or [names]
+    return [*dict.fromkeys(formats.as_format("--to", name) for name in listed)]
+
+
+def _texts(given: list[str], corpora: list[Path], max_tokens: int) -> Texts | None:
+    if not (given or corpora):
+        return None
+    files = {str(path): _corpus(path) for path in corpora}
+    return Texts("--text" if given else "--text-file", given, files, max_tokens)
+
+
+def _corpus(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        cause = f"{error.reason} at byte {error.start}"
+    else:
+        if "\0" not in text:
+            return text
+        cause = "it holds NUL bytes"
+    raise FileFormatError(f"--text-file: {path} is not UTF-8 text ({cause}). Save it as UTF-8.")
+
+
+def _report(plan: Plan) -> Report:
+    assert plan.report is not None
+    return plan.report
+
+
+def _as_text(plans: dict[Format, Plan], inputs: dict[str, Any]) -> str:
+    parts = [
+        printable(f"Inputs, in {counted(inputs['batches'], 'batch')}: {inputs['description']}.")
+    ]
+    for plan in plans.values():
+        parts += [printing.summary(_report(plan)), str(plan)]
+    return "\n\n".join([*parts, printing.score_table([*map(_report, plans.values())])])
+
+
+def _as_json(plans: dict[Format, Plan], inputs: dict[str, Any]) -> str:
+    results = {
+        target.name: {
+            "meets_tolerance": plan.meets_tolerance,
+            "report": _report(plan).to_dict(),
+            "plan": plan.to_dict(),
+        }
+        for target, plan in plans.items()
+    }
+    if len(results) == 1:
+        [result] = results.values()
+    else:
+        passes = all(plan.meets_tolerance for plan in plans.values())
+        result = {"meets_tolerance": passes, "targets": results}
+    return json_text.dumps(result | {"inputs": inputs})
+
+
+def _files(named: dict[str, str | None], targets: list[Format]) -> dict[tuple[Format, str], Path]:
+    """Where each option writes for each target."""
+    paths = {option: path for option in named if (path := path_option(option, named[option]))}
+    if "--save" in paths and paths["--save"].suffix.lower() != ".safetensors":
+        raise ArgumentError(f"--save writes a .safetensors file, not {paths['--save'].name}.")
+    if "--report" in paths:
+        require("jinja2", "report")
+
+    def own(path: Path, target: Format) -> Path:
+        if len(targets) == 1 or path.is_dir():  # A folder is refused later.
+            return path
+        return path.with_name(f"{path.stem}.{target.name}{path.suffix}")
+
+    return {(each, option): own(paths[option], each) for each in targets for option in paths}
+
+
+def _check_files(files: dict[tuple[Format, str], Path], model: Path, inputs: list[Path]) -> None:
     """Fails now if saving would fail after the search, or would destroy what is being read."""
-    read = [*(model.iterdir() if model.is_dir() else [model]), *filter(None, [inputs])]
+    beside = model.iterdir() if model.is_dir() else [model]
     is_model = (".py", ".safetensors", ".npz", "config.json", "index.json", "tokenizer.json")
-    taken = {path.resolve() for path in read if path.name.endswith(is_model) or path is inputs}
-    for option, path in files.items():
+    read = [*inputs, *(path for path in beside if path.name.endswith(is_model))]
+    taken = {path.resolve() for path in read}
+    for (_, option), path in files.items():
         if path.resolve() in taken:
             raise ArgumentError(f"{option} would overwrite {path}, which is in use. Name another.")
         taken.add(path.resolve())
         saving.check_writable(path)
-    if "--save" in files and files["--save"].suffix.lower() != ".safetensors":
-        raise ArgumentError(f"--save writes a .safetensors file, not {files['--save'].name}.")
-    if "--report" in files:
-        require("jinja2", "report")
+
+
+def _say_about(say: Callable[[str], None], target: Format, text: str) -> None:
+    say(f"{target.name}: {text}")
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
-import inspect
 import json
 import re
 import runpy
@@ -17,14 +17,19 @@ from typing import Any, NamedTuple
 from dfdx_py import io, models
 from dfdx_py.errors import ArgumentError, DfdxError, DTypeError
 from dfdx_py.kernels.traits import Device
+from dfdx_py.models.examples import Texts
+from dfdx_py.models.inputs import described_batches
 from dfdx_py.models.loading import family_of
 from dfdx_py.models.sources import Source
 from dfdx_py.nn import BaseModule, Module, Stateless
 from dfdx_py.precision import Batch, Format, Plan
-from dfdx_py.precision.batch import as_batch
+from dfdx_py.precision.batch import as_batch, with_labels_apart
 from dfdx_py.precision.experiment import Progress
 from dfdx_py.precision.search import searched
 from dfdx_py.tensor import nesting
+
+Planner = Callable[[Format, float | None, str | None, Progress], Plan]
+"""Takes the target, the tolerance, the metric and a function for progress."""
 
 
 def split_function(name: str) -> tuple[Path, str] | None:
@@ -35,31 +40,57 @@ def split_function(name: str) -> tuple[Path, str] | None:
     return match and (Path(match[1]).expanduser(), match[2])
 
 
+class Setup(NamedTuple):
+    targets: list[Format]
+    device: Device | None
+    proof_length: int
+
+
 class Subject(NamedTuple):
     model: BaseModule
-    plan: Callable[[Format, float | None, str, Progress], Plan]
-    """Takes the target, the tolerance, the metric and a function for progress."""
+    plan: Planner
+    inputs: dict[str, Any]
+    """What the batches are and where they came from, as JSON."""
 
 
-def load(name: str, text: str | None, inputs: Path | None, device: Device | None) -> Subject:
-    if text is not None and inputs is not None:
-        raise ArgumentError("give --text or --inputs, not both.")
+def load(name: str, texts: Texts | None, inputs: Path | None, setup: Setup) -> Subject:
+    if texts is not None and inputs is not None:
+        raise ArgumentError(f"give {texts.op} or --inputs, not both.")
     batches = [_from_file(inputs)] if inputs else []
+    about = {"source": "given", "description": f"the arrays in {inputs}", "files": [str(inputs)]}
     if function := split_function(name):
-        if text is not None:
-            raise ArgumentError("--text needs a tokenizer, so a model from the hub or a folder.")
+        if texts is not None:
+            raise ArgumentError(
+                f"{texts.op} needs a tokenizer, so a model from the hub or a folder."
+            )
         model, given = _from_function(*function)
-        if not (batches := batches or given):
+        if not batches:
+            batches, about = given, {"source": "given", "description": f"what {name} returns"}
+        if not batches:
             raise ArgumentError(
                 f"{name} returns no inputs. Return (model, inputs), or give --inputs."
             )
-        if not isinstance(model, Module | Stateless):
-            return _from_torch(model, batches, device, function[0])
-        return _ours(model if device is None else model.to(device), batches, device)
-    if entries := _foreign_config(source := Source(name)):
-        return _from_transformers(source, entries, text, batches, device)
-    model = models.load(name, device=device)
-    return _ours(model, batches or [Batch(**models.example_inputs(name, model, text))], device)
+        if isinstance(model, Module | Stateless):
+            model = model if setup.device is None else model.to(setup.device)
+            plan = _planner(model, batches, setup)
+        else:
+            model, plan = _from_torch(model, batches, setup, function[0])
+    elif entries := _foreign_config(source := Source(name)):
+        from dfdx_py.interop import hub
+
+        _check_torch_has(setup.targets)
+        module, missing = hub.load(source, entries)
+        if not batches:
+            batches, about = hub.example_batches(source, module, texts)
+        port = hub.port(source, module, missing, batches, setup.device, setup.proof_length)
+        model, plan = port.model, port.plan
+    else:
+        model = models.load(name, device=setup.device)
+        if not batches:
+            examples, about = described_batches(name, model, texts)
+            batches = list(map(as_batch, examples))
+        plan = _planner(model, batches, setup)
+    return Subject(model, plan, about | {"batches": len(batches)})
 
 
 def _foreign_config(source: Source) -> dict[str, Any] | None:
@@ -81,42 +112,40 @@ def _foreign_config(source: Source) -> dict[str, Any] | None:
     return None
 
 
-def _from_torch(module: Any, batches: list[Batch], device: Device | None, file: Path) -> Subject:
+def _from_torch(
+    module: Any, batches: list[Batch], setup: Setup, file: Path
+) -> tuple[BaseModule, Planner]:
     from dfdx_py.interop.porting import Port
 
+    _check_torch_has(setup.targets)
     try:
-        port = Port(module, batches, None, device)
+        port = Port(module, batches, None, setup.device, proof_length=setup.proof_length)
     except Exception as error:
         raise explained(error, file) from None
-    return Subject(port.model, port.plan)
+    return port.model, port.plan
 
 
-def _from_transformers(
-    source: Source,
-    entries: dict[str, Any],
-    text: str | None,
-    batches: list[Batch],
-    device: Device | None,
-) -> Subject:
-    from dfdx_py.interop import hub
+def _check_torch_has(targets: list[Format]) -> None:
+    """Fails now, and not after the search for an earlier target."""
+    from dfdx_py.interop.planned import torch_dtype
 
-    port = hub.port(source, entries, text, batches, device)
-    return Subject(port.model, port.plan)
+    for target in targets:
+        torch_dtype(target)
 
 
-def _ours(model: BaseModule, batches: list[Batch], device: Device | None) -> Subject:
+def _planner(model: BaseModule, batches: list[Batch], setup: Setup) -> Planner:
+    batches = [with_labels_apart(model._signature(), batch) for batch in batches]
     for batch in batches:
         _check_fits(model, batch)
-    if place := device or getattr(model, "device", None):
-        moved = nesting.mapped(
-            lambda x: x.to(place), [(each.args, each.kwargs) for each in batches]
-        )
-        batches = [Batch(*args, **kwargs) for args, kwargs in moved]
+    if place := setup.device or getattr(model, "device", None):
+        move = functools.partial(nesting.mapped, lambda x: x.to(place))
+        batches = [batch._mapped(move) for batch in batches]
 
-    def plan(dtype: Format, tolerance: float | None, metric: str, progress: Progress) -> Plan:
-        return searched(model, batches, dtype, metric, tolerance, progress)
+    def plan(dtype: Format, tolerance: float | None, metric: Any, progress: Progress) -> Plan:
+        length = setup.proof_length
+        return searched(model, batches, dtype, metric, tolerance, progress, proof_length=length)
 
-    return Subject(model, plan)
+    return plan
 
 
 def _from_file(path: Path) -> Batch:
@@ -163,7 +192,7 @@ def explained(error: BaseException, file: Path) -> BaseException:
 
 
 def _check_fits(model: BaseModule, batch: Batch) -> None:
-    signature = inspect.signature(model.forward)
+    signature = model._signature()
     try:
         signature.bind(*batch.args, **batch.kwargs)
     except TypeError as error:

@@ -20,24 +20,22 @@ from dfdx_py.models.examples import DECODER_TOKENS, WINDOW, Arrays, Decoder, Tex
 from dfdx_py.models.sources import Source
 from dfdx_py.nn import tree
 from dfdx_py.precision import Batch
+from dfdx_py.precision.batch import labelled
 
 
 def port(
     source: Source,
-    entries: dict[str, Any],
-    text: str | None,
+    model: Any,
+    missing: set[str],
     batches: list[Batch],
     device: Device | None,
+    proof_length: int,
 ) -> Port:
     """A model is judged by its logits if it has any, and otherwise by its first output."""
-    with _quiet():
-        model, missing = load(source, entries)
-        batches = batches or example_batches(source, model, text and Texts("--text", [text]))[0]
-        if "use_cache" in inspect.signature(model.forward).parameters:
-            batches = [Batch(*each.args, **{"use_cache": False} | each.kwargs) for each in batches]
-        names = list(Original(model, None).results(*in_torch("port", model, batches[0]))[0])
-        outputs = [name for name in names if "logits" in name] or names[:1]
-        found = Port(model, batches, outputs, device)
+    batches = [_prepared(model, batch) for batch in batches]
+    names = list(Original(model, None).results(*in_torch("port", model, batches[0]))[0])
+    outputs = [name for name in names if "logits" in name] or names[:1]
+    found = Port(model, batches, outputs, device, proof_length=proof_length)
     variables = dict(tree.variables(found.model))
     read = {id(variables[name]) for name in found.program.weights}
     if invented := sorted(key for key in missing if id(variables.get(key)) in read):
@@ -45,6 +43,18 @@ def port(
         cause = f"its weights lack {invented[0]}{more}, which {outputs[0]} depends on."
         raise FileFormatError(source.fault(cause))
     return found
+
+
+def _prepared(model: Any, batch: Batch) -> Batch:
+    """Without a cache. Labels are set apart, though `forward` would take them for a loss."""
+    keywords = dict(batch.kwargs)
+    if "use_cache" in inspect.signature(model.forward).parameters:
+        keywords.setdefault("use_cache", False)
+    labels = keywords.get("labels")
+    # An encoder-decoder makes its decoder's input from them, if it has no other.
+    if not model.config.is_encoder_decoder or "decoder_input_ids" in keywords:
+        keywords.pop("labels", None)
+    return labelled(Batch(*batch.args, **keywords), labels)
 
 
 @contextmanager
@@ -60,6 +70,7 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@_quiet()
 def load(source: Source, entries: dict[str, Any]) -> tuple[Any, set[str]]:
     """The model that the `entries` of its config.json name, in f32 and in eval mode.
 

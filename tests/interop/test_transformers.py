@@ -8,6 +8,9 @@ import torch
 
 from dfdx_py import io
 from dfdx_py.cli import main
+from dfdx_py.interop import hub
+from dfdx_py.models.sources import Source
+from tests.models import tiny
 
 transformers = pytest.importorskip("transformers")
 
@@ -58,3 +61,33 @@ def test_weights_that_transformers_would_make_up(folder, capsys):
     edit(folder, return_dict=False)
     assert main(["port", str(folder)]) == 1
     assert "lack classifier.weight, which logits depends on" in capsys.readouterr().err
+
+
+def test_labels_give_an_accuracy(folder, capsys):
+    pixels = np.random.default_rng(0).normal(size=(4, 3, 8, 8)).astype(np.float32)
+    np.savez(folder / "inputs.npz", pixel_values=pixels, labels=np.arange(4))
+    assert main(["port", str(folder), "--inputs", str(folder / "inputs.npz")]) == 0
+    assert "accuracy" in capsys.readouterr().out.lower()
+
+
+def test_the_default_texts_fit_robertas_positions_and_one_capture(tmp_path, capsys):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 23}
+    config = transformers.RobertaConfig(
+        num_hidden_layers=1, max_position_embeddings=42, pad_token_id=1, **sizes
+    )
+    transformers.RobertaForMaskedLM(config).save_pretrained(tiny.write_tokenizer(tmp_path))
+    assert main(["port", str(tmp_path), "--json"]) == 0
+    inputs = json.loads(capsys.readouterr().out)["inputs"]
+    assert (inputs["source"], inputs["batches"], inputs["longest"]) == ("model-written", 9, 40)
+
+
+@pytest.mark.parametrize("kind", ["BartForConditionalGeneration", "GPT2ForSequenceClassification"])
+def test_the_default_texts_suit_a_decoder_and_a_model_without_padding(kind, tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "max_position_embeddings": 30}
+    layers = {"num_hidden_layers": 1, "decoder_layers": 1}
+    build = getattr(transformers, kind)
+    model = build(build.config_class(vocab_size=23, eos_token_id=3, **sizes, **layers)).eval()
+    batches, _ = hub.example_batches(Source(tiny.write_tokenizer(tmp_path)), model, None)
+    assert len({tuple(batch.kwargs) for batch in batches}) == 1
+    assert all(model(**batch.kwargs).logits.isfinite().all() for batch in batches)

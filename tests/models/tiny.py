@@ -10,6 +10,7 @@ import dfdx_py as dx
 from dfdx_py import errors, models
 
 VOCABULARY = 23
+FIRST, LAST, LETTERS = 2, 3, "abcdefghijklmnop"
 _WORDS = {"vocab_size": VOCABULARY, "eos_token_id": None, "pad_token_id": 0}
 _T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 3, **_WORDS}
 _RESNET = {"num_labels": 5, "embedding_size": 8, "hidden_sizes": (8, 16), "depths": (1, 2)}
@@ -107,6 +108,19 @@ def write(folder, name, model, **changes):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(entries))
     model.save(folder / "model.safetensors")
+    return folder
+
+
+def write_tokenizer(folder):
+    """A token a word, between FIRST and LAST. The file truncates and pads, as real ones may."""
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {word: n for n, word in enumerate(["<pad>", "<unk>", "<s>", "</s>", *LETTERS])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", LAST), ("<s>", FIRST))
+    tokenizer.enable_truncation(8)
+    tokenizer.enable_padding(length=8)
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 
