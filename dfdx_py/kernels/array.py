@@ -100,7 +100,7 @@ def _selected(layout: Layout, *ranges: range) -> tuple[Layout, int]:
 class Array:
     """`layout` laid over memory from `address` on. `buffer` keeps that memory alive."""
 
-    __slots__ = ("address", "buffer", "layout")
+    __slots__ = ("__weakref__", "address", "buffer", "layout")
 
     def __init__(self, buffer: Any, address: int, layout: Layout) -> None:
         self.buffer = buffer

@@ -121,10 +121,12 @@ class Tensor(Generic[T_any, D_any]):
         """The only element, as a Python number."""
         if self.size != 1:
             raise ShapeError(f"item: the tensor must have one element, got shape {self.shape}.")
+        convert.note_read(self)
         return self._device.to_numpy(self._array).item()
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers; with no axes, as one number."""
+        convert.note_read(self)
         return self._device.to_numpy(self._array).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -138,6 +140,7 @@ class Tensor(Generic[T_any, D_any]):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        convert.note_read(self)
         return dlpack.to_capsule(
             self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )

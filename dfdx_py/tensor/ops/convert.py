@@ -15,6 +15,7 @@ from dfdx_py.kernels.traits import Device
 from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import op, record
+from dfdx_py.tensor.graph import modes
 from dfdx_py.tensor.primitives import alias, cast
 
 
@@ -43,9 +44,17 @@ def _move(x: Tensor, device: Device) -> Tensor:
     return record("to", device, array, (x, lambda grad: _move(grad, origin)))
 
 
+def note_read(x: Tensor) -> None:
+    """Tells the observers that have a `see_read` that Python code is getting the values of x."""
+    for observer in modes.observers:
+        if see_read := getattr(observer, "see_read", None):
+            see_read(x)
+
+
 def to_numpy(x: Tensor, copy: bool) -> NDArray[Any]:
     if not (copy or isinstance(x._device, NumpyCpu)):
         raise DeviceError(f"numpy: memory on {x._device} cannot be shared. Drop copy=False.")
+    note_read(x)
     values = x._device.to_numpy(x._array)
     return values.copy() if copy else values
 

@@ -1,0 +1,104 @@
+"""Probe inputs: the given batches with other tokens, numbers of rows and lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from dfdx_py.dtypes import bool_
+from dfdx_py.precision.batch import Batch
+from dfdx_py.tensor import Tensor, nesting
+
+_SHORT = 8
+
+
+def tensors_of(batch: Batch) -> list[Tensor]:
+    return list(nesting.tensors_in((batch.args, batch.kwargs)))
+
+
+def _sequences(batch: Batch) -> list[Tensor]:
+    """Beside a tensor of (rows, length), one with a single axis has a value for each row."""
+    tensors = [x for x in tensors_of(batch) if not x.dtype.is_float and x.size]
+    rank = min(max((x.ndim for x in tensors), default=1), 2)
+    return [x for x in tensors if x.ndim >= max(rank, 1)]
+
+
+def length_of(batch: Batch) -> int:
+    return max((x.shape[-1] for x in _sequences(batch)), default=0)
+
+
+def grouped(batches: list[Batch], describe: Callable[[Tensor], Hashable]) -> list[list[Batch]]:
+    """Those that agree in all but their tensors, and in what `describe` says of these."""
+    groups: dict[str, list[Batch]] = {}
+    for batch in batches:
+        outline = nesting.mapped(describe, (batch.args, dict(sorted(batch.kwargs.items()))))
+        groups.setdefault(repr(outline), []).append(batch)
+    return list(groups.values())
+
+
+def templates(batches: list[Batch]) -> list[Batch]:
+    """For each argument structure, the batch whose tensors differ most in length."""
+    return [
+        max(group, key=lambda batch: len({x.shape[-1] for x in _sequences(batch)}))
+        for group in grouped(batches, lambda x: (x.dtype, x.ndim))
+    ]
+
+
+def resized(
+    batch: Batch, rows: int | None, length: int | None, *, stagger: bool = False, shift: int = 0
+) -> Batch:
+    """Tiled or cut to this size, where one is given, and with other tokens for each `shift`.
+
+    With `stagger`, tensors that differ in length go on doing so, as an encoder's and a decoder's.
+    """
+    sequences = _sequences(batch)
+    lengths = sorted({x.shape[-1] for x in sequences})
+    has_rows = any(x.ndim > 1 for x in sequences)
+    most_rows = max((len(x) for x in sequences), default=0)
+
+    def changed(x: Tensor) -> Tensor:
+        if x.dtype.is_float or not (x.ndim and x.size):
+            return x
+        values, shape = x.numpy(), list(x.shape)
+        if rows is not None and has_rows and len(x) == most_rows:
+            shape[0] = rows
+        if length is not None and any(x is each for each in sequences):
+            for axis in range(has_rows, x.ndim):
+                if x.shape[axis] == x.shape[-1] and (x.shape[axis] > 1 or axis == x.ndim - 1):
+                    shape[axis] = length + (lengths.index(x.shape[-1]) if stagger else 0)
+        # Only tokens up to the largest given one are known to be valid. Masks stay as they are.
+        if shift and x.dtype is not bool_ and (top := int(values.max())) > 1:
+            values = np.where(values > 0, (values.astype(np.int64) - 1 + shift) % top + 1, values)
+        picked: Any = values[
+            np.ix_(*(np.arange(n) % m for n, m in zip(shape, x.shape, strict=True)))
+        ]
+        return Tensor(x._device.from_numpy(picked.astype(x.dtype.numpy)), x._device)
+
+    args, kwargs = nesting.mapped(changed, (batch.args, batch.kwargs))
+    return Batch(*args, **kwargs)
+
+
+def short_probes(batch: Batch, length: int, *, varies_rows: bool = True) -> list[Batch]:
+    """Two of one length, which is below `length` if possible. They differ in rows and tokens."""
+    spread = len({x.shape[-1] for x in _sequences(batch)})
+    short = min(_SHORT, length - spread)
+    return [
+        resized(batch, rows if varies_rows else None, max(short, 1), stagger=short > 0, shift=shift)
+        for shift, rows in enumerate((2, 3))
+    ]
+
+
+def long_probe(batch: Batch, length: int, *, varies_rows: bool = True) -> Batch:
+    return resized(batch, 1 if varies_rows else None, length, shift=2)
+
+
+def probes(batches: list[Batch], length: int) -> list[Batch]:
+    """For each argument structure: 2 short rows, 3 short rows, and 1 row of the longest length."""
+    length = max(length, *map(length_of, batches))
+    return [
+        probe
+        for batch in templates(batches)
+        for probe in (*short_probes(batch, length), long_probe(batch, length))
+    ]

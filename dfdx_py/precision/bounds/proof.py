@@ -1,0 +1,235 @@
+"""Carrying bounds along the tapes of a model, from its tokens to its outputs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dfdx_py.dtypes import bool_
+from dfdx_py.precision.batch import Batch
+from dfdx_py.precision.bounds import elementwise, inputs, moves, products, reductions  # noqa: F401
+from dfdx_py.precision.bounds.rules import Op
+from dfdx_py.precision.bounds.tape import Recorder, Ref, Step, Tape, UnknownError, merged, replaced
+from dfdx_py.precision.bounds.values import Bound, constant
+from dfdx_py.precision.choices import Choices, Extent
+from dfdx_py.precision.experiment import Experiment
+from dfdx_py.precision.formats import NATIVE, Format
+from dfdx_py.tensor.ops import random, sampling
+
+_RANDOM = frozenset(
+    inspect.unwrap(op)
+    for op in (
+        *(random.uniform, random.normal, random.dropout),
+        *(sampling.integers, sampling.permutation, sampling.categorical),
+    )
+)
+
+_CONSTANT, _FROM_TOKENS, _FROM_FLOATS = range(3)
+"""What a value depends on."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Bounds on magnitudes, by the path of the module whose own ops take and give the values."""
+
+    length: int
+    """The longest input that it covers."""
+    any_shorter: bool
+    """False if the model accepts only the given shapes."""
+    extents: dict[str, Extent]
+    """Of all floats but the weights; inf where there is no bound."""
+    narrow: dict[str, Extent]
+    """Of those in the narrow format. The choices are proved if none exceeds its largest value."""
+
+
+class Analysis:
+    """The extents over all the tapes that it has followed."""
+
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self.extents: dict[str, Extent] = defaultdict(Extent)
+        self.narrow: dict[str, Extent] = defaultdict(Extent)
+        self._constants: dict[int, Bound] = {}
+        self.bounds: dict[int, Bound] = {}
+        """Those of the last tape's results, by their numbers."""
+        self._origins: dict[int, int] = {}
+
+    def follow(self, tape: Tape) -> None:
+        """Raises UnknownError if Python code saw a value that could have chosen other ops."""
+        self.bounds, self._origins = {}, {}
+        with np.errstate(all="ignore"):
+            for step in tape.steps:
+                self._step(step)
+        if any(self._origin(ref) == _FROM_FLOATS for ref in tape.reads):
+            raise UnknownError
+
+    def give_up(self, path: str) -> None:
+        """For a module that may run any op on any value."""
+        self.extents[path] = Extent(math.inf, math.inf)
+        formats = self._choices.format("operands", path), self._choices.format("results", path)
+        sizes = Extent(*(self._if_narrow(math.inf, format) for format in formats))
+        self.narrow[path] = self.narrow[path].including(sizes)
+
+    def _origin(self, ref: Ref) -> int:
+        if ref.outside is not None:
+            return _CONSTANT
+        return self._origins.get(min(ref.numbers), _FROM_TOKENS) if ref.numbers else _FROM_FLOATS
+
+    def _bound(self, ref: Ref) -> Bound:
+        if not ref.dtype.is_float:
+            return Bound(0, 1, shape=ref.shape) if ref.dtype is bool_ else Bound(shape=ref.shape)
+        if ref.outside is not None:
+            if (key := id(ref.outside._array)) not in self._constants:
+                self._constants[key] = constant(ref.outside)
+            return self._constants[key]
+        if ref.numbers:
+            return self.bounds[min(ref.numbers)]
+        return Bound(shape=ref.shape, held=NATIVE[ref.dtype])
+
+    def _if_narrow(self, size: float, format: Format) -> float:
+        narrow, wide = self._choices.narrow, self._choices.wide
+        if format.max == narrow.max:
+            return size
+        # The model's own cast can bring a third format, with a limit of its own.
+        if size > format.max and 2 * format.max < wide.max:
+            return math.inf
+        return size if format.max < narrow.max else 0
+
+    def _note(self, path: str, kind: str, x: Bound, format: Format, *, shows: bool = True) -> None:
+        narrow = Extent(**{kind: self._if_narrow(x.size, format)})
+        self.narrow[path] = self.narrow[path].including(narrow)
+        self.extents[path] = self.extents[path].including(Extent(**{kind: x.size if shows else 0}))
+
+    def _step(self, step: Step) -> None:
+        site, largest = step.site, self._choices.wide.max
+        origins = [_FROM_FLOATS if site.run in _RANDOM else _CONSTANT]
+
+        def operand(ref: Any) -> Any:
+            if not isinstance(ref, Ref):
+                return ref
+            origins.append(self._origin(ref))
+            x = self._bound(ref)
+            if not (ref.dtype.is_float and site.operands):
+                return x
+            format = NATIVE[site.operands.storage.compute] if ref.stays_wide else site.operands
+            x = x.rounded(format).saturated(max(largest, format.max))
+            # A weight that is stored wider can still overflow as an operand.
+            if not x.weight or x.size > format.max:
+                self._note(site.path, "operands", x, format, shows=not x.weight)
+            return x
+
+        args, kwargs = replaced((step.args, step.kwargs), operand)
+        origin = max(origins)
+        if any(site.results):
+            op = Op(site, [ref.shape for ref in step.results])
+            results = op.results(args, kwargs, largest)
+            for ref, x, format in zip(step.results, results, site.results, strict=True):
+                self.bounds[min(ref.numbers)] = x
+                if format and (not x.weight or x.size > format.max):
+                    self._note(site.path, "results", x, format)
+            origin = _FROM_FLOATS if origin else _CONSTANT
+        self._origins.update({min(ref.numbers): origin for ref in step.results})
+
+
+def _attempt(recorder: Recorder, batch: Batch) -> Tape | None:
+    """None if the model refuses the batch, which its own code may do with any exception."""
+    try:
+        return recorder.record(batch)
+    except MemoryError:
+        raise
+    except Exception:
+        return None
+
+
+def _longest(attempt: Callable[[int], Tape | None], accepted: int, wanted: int) -> int:
+    """The model accepts one length. Its limit, if any, is most often a power of two."""
+    refused = wanted + 1
+    power = 1 << wanted.bit_length() - 1
+    guesses = [
+        wanted,
+        *(n for k in range(power.bit_length()) for n in (power >> k, (power >> k) + 1)),
+    ]
+    while refused - accepted > 1:
+        length = next((n for n in guesses if accepted < n < refused), (accepted + refused) // 2)
+        if attempt(length):
+            accepted = length
+        else:
+            refused = length
+    return accepted
+
+
+def _of_any_length(
+    recorder: Recorder, batch: Batch, accepted: int, wanted: int, varies_rows: bool
+) -> tuple[int, list[list[Tape]]] | None:
+    """The longest length and the groups of tapes to merge, or None if the probes are refused."""
+
+    @functools.cache
+    def long(length: int) -> Tape | None:
+        return _attempt(recorder, inputs.long_probe(batch, length, varies_rows=varies_rows))
+
+    def short(length: int) -> list[Tape]:
+        probes = inputs.short_probes(batch, length, varies_rows=varies_rows)
+        tapes = [tape for probe in probes if (tape := _attempt(recorder, probe))]
+        return tapes if len(tapes) == len(probes) else []
+
+    tapes = short(wanted) or short(accepted)
+    if not tapes:
+        return None
+    length = _longest(long, accepted, wanted)
+    if not (longest := long(length)) or (length > 1 and longest.lengths == tapes[0].lengths):
+        tapes = short(length)
+    if not (longest and tapes):
+        return None
+    # A single token often takes a path of its own.
+    single = short(1)
+    if single and single[0].sites != longest.sites:
+        return length, [[*tapes, longest], single]
+    return length, [[*tapes, longest, *single]]
+
+
+def prove(experiment: Experiment, choices: Choices, length: int) -> Proof | None:
+    """Bounds for the model as `choices` runs it, or None if it is not a model of tokens."""
+    batches = experiment.batches
+    tensors = [x for batch in batches for x in inputs.tensors_of(batch)]
+    if any(x.dtype.is_float for x in tensors) or all(x.dtype is bool_ for x in tensors):
+        return None
+    recorder, given = Recorder(experiment, choices), max(map(inputs.length_of, batches))
+    covered, groups, any_shorter = max(length, given), [], True
+    for batch in inputs.templates(batches):
+        sizes = inputs.length_of(batch), covered
+        found = _of_any_length(recorder, batch, given, covered, True) or _of_any_length(
+            recorder, batch, *sizes, False
+        )
+        if not found:
+            covered, any_shorter = given, False
+            groups = [
+                [recorder.record(same[0]), *_with_other_tokens(recorder, same)]
+                for same in inputs.grouped(batches, lambda x: (x.dtype, x.shape))
+            ]
+            break
+        covered = found[0]
+        groups += found[1]
+    analysis = Analysis(choices)
+    for tapes in groups:
+        try:
+            if any(tape.sites != tapes[0].sites for tape in tapes):
+                raise UnknownError
+            analysis.follow(merged(tapes, recorder.written))
+        except UnknownError:
+            for path in experiment.modules:
+                analysis.give_up(path)
+    return Proof(covered, any_shorter, dict(analysis.extents), dict(analysis.narrow))
+
+
+def _with_other_tokens(recorder: Recorder, same: list[Batch]) -> list[Tape]:
+    """For a model of fixed lengths, which may still take any number of rows."""
+    probes = [inputs.resized(same[-1], rows, None, shift=1) for rows in (None, 2, 3)]
+    tapes = [tape for probe in probes if (tape := _attempt(recorder, probe))]
+    return tapes or [recorder.record(same[-1])]

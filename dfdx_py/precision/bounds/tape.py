@@ -1,0 +1,231 @@
+"""The ops of a forward pass without their values, and what several such tapes have in common."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from dfdx_py.dtypes import DType
+from dfdx_py.nn import tree
+from dfdx_py.precision.batch import Batch
+from dfdx_py.precision.bounds.inputs import tensors_of
+from dfdx_py.precision.bounds.values import Lengths
+from dfdx_py.precision.casting import Caster, _named_dtype, _with_limits_of
+from dfdx_py.precision.choices import Choices
+from dfdx_py.precision.experiment import Experiment
+from dfdx_py.precision.formats import NATIVE, PRODUCTS, Format, is_wide_buffer
+from dfdx_py.tensor import Tensor, nesting
+from dfdx_py.tensor.dispatch import Call, observe
+from dfdx_py.tensor.graph import recording
+from dfdx_py.tensor.journal import undone
+
+
+class UnknownError(Exception):
+    """A rule needs an argument that is not the same for all inputs."""
+
+
+class _Varying:
+    """An argument that differs between tapes. Any use of its value raises."""
+
+    def _unknown(self, *_: object) -> NoReturn:
+        raise UnknownError
+
+    __bool__ = __float__ = __index__ = __iter__ = __eq__ = __ne__ = _unknown
+    __hash__ = object.__hash__
+
+
+VARYING: Any = _Varying()
+
+
+@dataclass(frozen=True, eq=False)
+class Ref:
+    """A tensor on a tape."""
+
+    shape: Lengths
+    dtype: type[DType]
+    numbers: frozenset[int] = frozenset()
+    """The inputs and results that it is: several, where an op returned its operand."""
+    outside: Tensor | None = None
+    """Its value, if it is neither: a weight, for example."""
+    stays_wide: bool = False
+
+
+class Site(NamedTuple):
+    """What a step must share with that of another tape."""
+
+    run: Callable[..., Any]
+    path: str
+    operands: Format | None
+    """What the op's operands are rounded to, if anything."""
+    results: tuple[Format | None, ...]
+    """For each result, None unless it is a float."""
+    sums_narrow: bool
+
+
+class Step(NamedTuple):
+    site: Site
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Ref]
+
+
+@dataclass
+class Tape:
+    lengths: list[int]
+    """Those of the inputs."""
+    steps: list[Step] = field(default_factory=list)
+    reads: list[Ref] = field(default_factory=list)
+    """The tensors whose values went to the host."""
+
+    @property
+    def sites(self) -> list[Site]:
+        return [step.site for step in self.steps]
+
+
+def replaced(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Tuples, lists and dicts, with `leaf` of everything else."""
+    if isinstance(value, tuple | list):
+        items = [replaced(item, leaf) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: replaced(item, leaf) for key, item in value.items()}
+    return leaf(value)
+
+
+def site_of(call: Call, caster: Caster, result: Any) -> Site:
+    """The roundings that `caster.run(call)` made."""
+    operands, results = caster.formats(call)
+    sums_narrow = operands.simulates == "sums" and results.eps >= operands.eps
+    if _named_dtype(call):
+        results = operands
+    is_simulated = results.simulates == "values" and call.name != "to"
+    if call.name == "assigned" and is_wide_buffer(call.args[0]):
+        is_simulated = False
+    if operands.simulates == "factors" and call.name not in PRODUCTS:
+        operands = NATIVE[operands.storage]
+    return Site(
+        call.run,
+        caster.path or "",
+        None if call.name in ("to", "assigned") else operands,
+        tuple(
+            (results if is_simulated else NATIVE[x.dtype]) if x.dtype.is_float else None
+            for x in nesting.tensors_in(result)
+        ),
+        sums_narrow,
+    )
+
+
+class Recorder:
+    """Runs one copy of the model, so that what it remembers of a call shows in the next."""
+
+    def __init__(self, experiment: Experiment, choices: Choices) -> None:
+        self._model = experiment.copy(choices, self._through).freeze()
+        self._tape, self._count = Tape([]), itertools.count()
+        self._known: dict[int, tuple[weakref.ref[Any], frozenset[int]]] = {}
+        self.written: set[int] = set()
+        """The ids of the arrays that written parameters and buffers start with."""
+
+    def record(self, batch: Batch) -> Tape:
+        inputs = tensors_of(batch)
+        self._tape = Tape([x.shape[-1] for x in inputs if x.ndim > 1])
+        self._count, self._known = itertools.count(), {}
+        for x in inputs:
+            self._made(x)
+        before = [(x, x._array, x._written) for _, x in tree.variables(self._model)]
+        # The model may add to a cache.
+        args, kwargs = copy.deepcopy((batch.args, batch.kwargs), {id(x): x for x in inputs})
+        with recording(True), undone(), observe(self):
+            self._model(*args, **kwargs)
+            self.written.update(id(array) for x, array, time in before if x._written != time)
+        return self._tape
+
+    def __call__(self, call: Call) -> Any:
+        return call.run(*call.args, **call.kwargs)
+
+    def see_read(self, x: Tensor) -> None:
+        self._tape.reads.append(self._ref(x))
+
+    def _numbers(self, x: Tensor) -> frozenset[int]:
+        array, numbers = self._known.get(id(x._array), (lambda: None, frozenset[int]()))
+        return numbers if array() is x._array else frozenset()
+
+    def _made(self, x: Tensor) -> Ref:
+        number = frozenset([next(self._count)])
+        self._known[id(x._array)] = weakref.ref(x._array), self._numbers(x) | number
+        return Ref(x.shape, x.dtype, number)
+
+    def _ref(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x.copy() if isinstance(x, np.ndarray) else x
+        numbers = self._numbers(x)
+        outside = x.detach() if x._written or not numbers else None
+        return Ref(x.shape, x._array.dtype, numbers, outside, is_wide_buffer(x))
+
+    def _through(self, call: Call, caster: Caster) -> Any:
+        limited = _with_limits_of(caster.formats(call)[1], call)
+        args, kwargs = replaced((limited.args, limited.kwargs), self._ref)
+        # Running the op can mark its operand as kept wide, if it returns that.
+        before = copy.copy(caster)
+        before._kept_wide = caster._kept_wide.copy()
+        result = caster.run(call)
+        results = [self._made(x) for x in nesting.tensors_in(result)]
+        self._tape.steps.append(Step(site_of(call, before, result), args, kwargs, results))
+        return result
+
+
+def merged(tapes: Sequence[Tape], written: set[int]) -> Tape:
+    """One tape that stands for all of these, which have the same sites."""
+    same_length = [
+        (i, j)
+        for i, j in itertools.combinations(range(len(tapes)), 2)
+        if tapes[i].lengths == tapes[j].lengths
+    ]
+
+    def axis(sizes: Sequence[float]) -> float:
+        if len(set(sizes)) == 1:
+            return sizes[0]
+        return np.inf if any(sizes[i] != sizes[j] for i, j in same_length) else float(max(sizes))
+
+    def tensor(refs: Sequence[Ref]) -> Ref:
+        first = refs[0]
+        if any(len(ref.shape) != len(first.shape) or ref.dtype is not first.dtype for ref in refs):
+            raise UnknownError
+        shape = tuple(map(axis, zip(*(ref.shape for ref in refs), strict=True)))
+        arrays = {None if ref.outside is None else id(ref.outside._array) for ref in refs}
+        is_constant = len(arrays) == 1 and not arrays & written
+        numbers = frozenset.intersection(*(ref.numbers for ref in refs))
+        outside = first.outside if is_constant else None
+        return Ref(shape, first.dtype, numbers, outside, first.stays_wide)
+
+    def common(values: Sequence[Any]) -> Any:
+        first = values[0]
+        if any(type(value) is not type(first) for value in values):
+            return VARYING
+        if isinstance(first, Ref):
+            return tensor(values)
+        if isinstance(first, dict):
+            if any(value.keys() != first.keys() for value in values):
+                raise UnknownError
+            return {key: common([value[key] for value in values]) for key in first}
+        if isinstance(first, tuple | list):
+            if any(len(value) != len(first) for value in values):
+                return VARYING
+            return type(first)(map(common, zip(*values, strict=True)))
+        equal = np.array_equal if isinstance(first, np.ndarray) else lambda a, b: a == b
+        return first if all(value is first or equal(value, first) for value in values) else VARYING
+
+    steps = [
+        Step(same[0].site, *common([tuple(step[1:]) for step in same]))
+        for same in zip(*(tape.steps for tape in tapes), strict=True)
+    ]
+    if len({len(tape.reads) for tape in tapes}) == 1:
+        reads = common([tape.reads for tape in tapes])
+    else:
+        reads = [ref for tape in tapes for ref in tape.reads]
+    return Tape([], steps, reads)
