@@ -115,6 +115,10 @@ class Matmul(Protocol):
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         """(*batch, m, k) times (*batch, k, n), plus a bias of shape (n,)."""
 
+    @abstractmethod
+    def wide_matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        """`matmul` whose result has the compute type of `a`. `b` and the bias may be narrower."""
+
 
 class Indexing(Protocol):
     """Integer indices that are known to be in range. Negative ones count from the end."""
@@ -156,6 +160,12 @@ class Convolution(Protocol):
         self, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
     ) -> Array:
         """Cross-correlation with zero padding."""
+
+    @abstractmethod
+    def wide_conv2d(
+        self, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
+    ) -> Array:
+        """`conv2d` whose result stays in the compute type."""
 
     @abstractmethod
     def conv2d_input_grad(self, grad: Array, weight: Array, window: Window, groups: int) -> Array:

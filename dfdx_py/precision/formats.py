@@ -92,7 +92,8 @@ class Format:
         results = results or self
         if results.eps < self.eps and call.name not in MOVES:
             args, kwargs = self._operands(call)
-            if self.simulates is None and (product := with_wide_result(call.run, results.storage)):
+            is_accumulator = self.simulates is None and results.storage is self.storage.compute
+            if is_accumulator and (product := with_wide_result(call.run)):
                 return product(*args, **kwargs)
             return results.run(call._replace(args=args, kwargs=kwargs))
         if self.simulates is None and (frugal := with_narrow_weight(call, self.storage)):

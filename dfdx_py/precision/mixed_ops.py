@@ -8,55 +8,50 @@ from collections.abc import Callable
 from typing import Any
 
 from dfdx_py.dtypes import Float
-from dfdx_py.kernels.array import dense
-from dfdx_py.kernels.composed import basics
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.dispatch import Call
 from dfdx_py.tensor.graph import modes
+from dfdx_py.tensor.ops.convolution import wide_conv
+from dfdx_py.tensor.ops.matmul import matmul, unchecked_linear, wide_linear, wide_matmul
 from dfdx_py.tensor.primitives import cast
 
 _LINEAR, _EMBEDDING = inspect.unwrap(F.linear), inspect.unwrap(F.embedding)
-_BLOCK = 1 << 21
-"""The elements of a weight that are widened at a time."""
+_WIDE: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    _LINEAR: wide_linear,
+    inspect.unwrap(matmul): wide_matmul,
+    inspect.unwrap(F.conv1d): functools.partial(wide_conv, 1),
+    inspect.unwrap(F.conv2d): functools.partial(wide_conv, 2),
+}
 
 
-def with_wide_result(op: Callable[..., Any], dtype: type[Float]) -> Callable[..., Any] | None:
+def with_wide_result(op: Callable[..., Any]) -> Callable[..., Tensor] | None:
     """A version of the op that takes halves and leaves its accumulator as the result."""
-    return None
+    return _WIDE.get(op)
 
 
 def with_narrow_weight(call: Call, dtype: type[Float]) -> Callable[[], Tensor] | None:
-    """The call in `dtype`, if it has a large weight that is stored narrower."""
+    """The call in `dtype`, if it has a weight that is stored otherwise and need not be copied."""
     if call.run not in (_LINEAR, _EMBEDDING) or call.kwargs or len(call.args) < 2:
         return None
     x, weight, *rest = call.args
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and weight.ndim == 2):
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         return None
-    stored = weight._array.dtype
-    if not stored.is_float or stored.itemsize >= dtype.itemsize or weight.size <= _BLOCK:
+    stored = weight._array.layout.dtype
+    if stored is dtype or not stored.is_float:
         return None
-    if modes.recording and any(isinstance(each, Tensor) and each.is_traced for each in call.args):
-        return None
-    weight = weight.detach()
+    is_narrower = stored.itemsize < dtype.itemsize
     if call.run is _EMBEDDING:
+        # A gradient is summed in the table's dtype.
+        if is_narrower and modes.recording and weight.is_traced:
+            return None
         return lambda: cast(_EMBEDDING(x, weight, *rest), dtype)
     bias = rest[0] if rest else None
-    if bias is not None and getattr(bias, "shape", None) != weight.shape[:1]:
+    if not is_narrower or len(rest) > 1:
         return None
-    if not x.dtype.is_float or x.shape[-1:] != weight.shape[1:]:
-        return None
-    return functools.partial(_linear_in_blocks, cast(x, dtype), weight, bias)
-
-
-def _linear_in_blocks(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    device, (features, depth) = x._device, weight.shape
-    result = device.empty(dense((*x.shape[:-1], features), x.dtype))
-    step = max(_BLOCK // depth, 1)
-    for start in range(0, features, step):
-        block = slice(start, start + step)
-        offsets = None if bias is None else cast(bias.detach()[block], x.dtype)
-        part = _LINEAR(x, cast(weight[block], x.dtype), offsets)
-        columns = [*map(range, x.shape[:-1]), range(features)[block]]
-        basics.write(device, part._array, result.select(columns))
-    return Tensor(result, device)
+    for each in (x,) if bias is None else (x, bias):
+        if not (isinstance(each, Tensor) and each.dtype.is_float) or each.device != weight.device:
+            return None  # The op itself says what is wrong.
+    if bias is not None and bias.dtype is not stored:
+        bias = cast(bias, dtype)
+    return lambda: unchecked_linear(cast(x, dtype), weight, bias, wide=True)

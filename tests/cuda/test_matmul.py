@@ -8,6 +8,7 @@ from dfdx_py import bf16, f16, f32, f64
 from dfdx_py.cuda import matmul_options, should_use_tensor_core
 from dfdx_py.kernels.cuda import convolution, cublas, gemm, matmul
 from dfdx_py.nn import functional as F
+from dfdx_py.tensor.ops.matmul import wide_linear
 from tests.support.exact import check_exact
 
 
@@ -114,6 +115,20 @@ def test_f16_accumulation_overflows_only_when_asked(dtype, device):
         assert not dx.isfinite(a @ b).any()
     with matmul_options(f16_accumulation=True):
         check_exact(dx.matmul, [(40, 50), (50, 30)], dtype, device, 0)
+
+
+@pytest.mark.cuda
+@pytest.mark.dtypes([f16, bf16])
+@pytest.mark.parametrize("depth", [64, 1200])
+@pytest.mark.parametrize(
+    "options", [{}, {"tensor_cores": False}, {"tensor_cores": True}, {"f16_accumulation": True}]
+)
+def test_every_route_can_store_its_accumulator(dtype, device, depth, options):
+    draw = np.random.default_rng(0).integers
+    values = draw(0, 100, (17, depth)), draw(0, 100, (18, depth)), draw(0, 100, 18)
+    with matmul_options(**options):
+        found = wide_linear(*(dx.array(v, dtype=dtype, device=device) for v in values))
+    assert (found.dtype, found.tolist()) == (f32, (values[0] @ values[1].T + values[2]).tolist())
 
 
 @pytest.mark.parametrize("batch", [(), (3,)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dfdx_py.dtypes import DType
 from dfdx_py.kernels import contraction
 from dfdx_py.kernels.array import CHANNELS_LAST, Array, Layout, dense
 from dfdx_py.kernels.composed.basics import in_order, write
@@ -11,7 +12,7 @@ from dfdx_py.kernels.contraction import Contraction
 from dfdx_py.kernels.cuda.context import Context
 from dfdx_py.kernels.cuda.gemm import Gemm
 from dfdx_py.kernels.cuda.gpu import Gpu
-from dfdx_py.kernels.cuda.options import Options, current
+from dfdx_py.kernels.cuda.options import Options, current, for_result
 from dfdx_py.kernels.memo import memoize
 from dfdx_py.kernels.window import Window
 
@@ -28,6 +29,7 @@ def _plan(
     options: Options,
 ) -> list[Gemm]:
     problems, images = planner(*layouts, window, groups), layouts[0]
+    options = for_result(options, images.dtype, layouts[2].dtype)
     return [
         Gemm(context, images.dtype, problem, options, images.shape[2:], images.strides[2:])
         for problem in (problems if isinstance(problems, list) else [problems])
@@ -56,8 +58,26 @@ def _contract(
 def conv2d(
     gpu: Gpu, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
 ) -> Array:
+    return _forward(gpu, x, weight, bias, window, groups, x.dtype)
+
+
+def wide_conv2d(
+    gpu: Gpu, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
+) -> Array:
+    return _forward(gpu, x, weight, bias, window, groups, x.dtype.compute)
+
+
+def _forward(
+    gpu: Gpu,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int,
+    dtype: type[DType],
+) -> Array:
     shape = (x.shape[0], weight.shape[0], *window.output_shape)
-    result = gpu.empty(dense(shape, x.dtype, CHANNELS_LAST))
+    result = gpu.empty(dense(shape, dtype, CHANNELS_LAST))
     return _contract(gpu, contraction.conv2d, (x, weight, result), window, groups, bias)
 
 

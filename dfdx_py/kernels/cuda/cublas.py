@@ -94,6 +94,7 @@ class Product:
         context: Context,
         loaded: ctypes.CDLL,
         dtype: type[DType],
+        result: type[DType],
         problem: Contraction,
         matrices: tuple[_Matrix, _Matrix],
         options: Options,
@@ -105,7 +106,7 @@ class Product:
         compute = f16 if dtype is f16 and options.f16_accumulation else dtype.compute
         kind = _DATA_TYPES[dtype]
         run = depth if depth <= _LONGEST_SUM else _RUN_LENGTHS[dtype.itemsize]
-        self._sums = dtype if run == depth else compute
+        self._sums = result if run == depth else compute
         self._zero_and_one = np.array([0, 1], compute.numpy)
         self._zero = self._zero_and_one.ctypes.data
         self._one = self._zero + compute.itemsize
@@ -139,7 +140,11 @@ class Product:
 
 
 def plan(
-    context: Context, dtype: type[DType], problem: Contraction, options: Options
+    context: Context,
+    dtype: type[DType],
+    result: type[DType],
+    problem: Contraction,
+    options: Options,
 ) -> Product | None:
     """None without cuBLAS, or for a matmul whose strides or sizes it cannot express."""
     (rows,), columns, (depth,) = problem.rows, problem.columns, problem.depth
@@ -150,4 +155,4 @@ def plan(
         return None
     if max(*problem.sizes, a.leading, b.leading) >= 2**31 or (loaded := library()) is None:
         return None
-    return Product(context, loaded, dtype, problem, (a, b), options)
+    return Product(context, loaded, dtype, result, problem, (a, b), options)

@@ -39,6 +39,7 @@ class Cuda(Gpu):
     reduce = reduction.reduce
     arg_extreme = reduction.arg_extreme
     run_passes = passes.run_passes
+    wide_matmul = matmul.wide_matmul
     matmul = matmul.matmul
     gather = indexing.gather
     scatter_add = indexing.scatter_add
@@ -46,6 +47,7 @@ class Cuda(Gpu):
     argsort = sorting.argsort
     uniform = random.uniform
     conv2d = convolution.conv2d
+    wide_conv2d = convolution.wide_conv2d
     conv2d_input_grad = convolution.conv2d_input_grad
     conv2d_weight_grad = convolution.conv2d_weight_grad
     extreme_pool2d = pooling.extreme_pool2d

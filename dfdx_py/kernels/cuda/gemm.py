@@ -120,8 +120,13 @@ class Gemm:
         return winners[key]
 
     def __call__(self, gpu: Gpu, a: Array, b: Array, c: Array, bias: Array | None = None) -> None:
-        """Only the addresses of the arrays count. A bias is contiguous."""
-        partials = None if self._slices is None else gpu.empty(self._slices.layout)
+        """Only the addresses of the arrays count. A bias is contiguous.
+
+        C may have the compute type, if it has no offset. It then takes the place of partial sums.
+        """
+        partials = None if c.dtype is a.dtype else c
+        if self._slices is not None:
+            partials = gpu.empty(self._slices.layout)
         addresses = (
             *(x.address + skip for x, skip in zip((a, b, c), self._skips, strict=True)),
             *(0 if x is None else x.address for x in (partials, bias)),

@@ -49,6 +49,11 @@ class Options(NamedTuple):
     f16_accumulation: bool = False
 
 
+def for_result(options: Options, operands: type[DType], result: type[DType]) -> Options:
+    """A wide result is the f32 accumulator, so it is never summed in f16."""
+    return options if result is operands else options._replace(f16_accumulation=False)
+
+
 class _Current(threading.local):
     options = Options()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dfdx_py.dtypes import DType
 from dfdx_py.kernels import contraction
 from dfdx_py.kernels.array import CHANNELS_LAST, Array, Layout, Shape, dense
 from dfdx_py.kernels.composed.basics import full, in_order, write
@@ -48,22 +49,42 @@ def _padded(device: Device, x: Array, window: Window, groups: int) -> Array:
 
 
 @memoize(512)
-def _plan_forward(x: Layout, weight: Layout, window: Window, groups: int) -> tuple[Gemm, Layout]:
-    result = dense((x.shape[0], weight.shape[0], *window.output_shape), weight.dtype, CHANNELS_LAST)
+def _plan_forward(
+    x: Layout, weight: Layout, window: Window, groups: int, dtype: type[DType]
+) -> tuple[Gemm, Layout]:
+    result = dense((x.shape[0], weight.shape[0], *window.output_shape), dtype, CHANNELS_LAST)
     problem = contraction.conv2d(x, weight, result, window, groups)
     # In the weight's own order, which makes the depth one run.
     problem = problem._replace(depth=sorted(problem.depth, key=lambda axis: -axis.b))
-    return Gemm(x.dtype, weight.dtype, problem, x.strides[2:]), result
+    return Gemm(x.dtype, weight.dtype, problem, x.strides[2:], dtype), result
 
 
 def conv2d(
     device: Device, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
 ) -> Array:
+    return _forward(device, x, weight, bias, window, groups, x.dtype)
+
+
+def wide_conv2d(
+    device: Device, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
+) -> Array:
+    return _forward(device, x, weight, bias, window, groups, x.dtype.compute)
+
+
+def _forward(
+    device: Device,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int,
+    dtype: type[DType],
+) -> Array:
     # A transposed weight packs faster, which repays the copy only if it is packed several times.
     pixels = x.shape[0] * window.rows.stops * window.columns.stops
     order = _OUTPUTS_LAST if pixels > 2 * MOST_ROWS or weight.shape[0] == groups else None
     x, weight = _padded(device, x, window, groups), in_order(device, weight, order)
-    gemm, layout = _plan_forward(x.layout, weight.layout, window, groups)
+    gemm, layout = _plan_forward(x.layout, weight.layout, window, groups, dtype)
     result = empty(layout)
     gemm(device, x, weight, result, bias and in_order(device, bias))
     return result

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from dfdx_py.kernels.array import Array
+from dfdx_py.kernels.composed import products
 from dfdx_py.kernels.native import (
     buffers,
     convolution,
@@ -24,16 +25,32 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _has_code_for(args: tuple[object, ...]) -> bool:
+    """There is none on a host without vectors, nor for an array with no elements."""
+    for x in args:
+        if type(x) is Array and not x.layout.size:
+            return False
+    return bool(host().vector_bits)
+
+
 def _generated(
     kernel: Callable[Concatenate[Device, P], R], plain: Callable[P, R]
 ) -> Callable[Concatenate[Device, P], R]:
-    """`kernel`, but `plain` on a host without vector code, and for an array with no elements."""
+    """`kernel`, or else numpy's `plain`."""
 
     def run(device: Device, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        for x in args:
-            if type(x) is Array and not x.layout.size:
-                return plain(*args, **kwargs)
-        return kernel(device, *args, **kwargs) if host().vector_bits else plain(*args, **kwargs)
+        return kernel(device, *args, **kwargs) if _has_code_for(args) else plain(*args, **kwargs)
+
+    return run
+
+
+def _fused(
+    kernel: Callable[Concatenate[Device, P], R], composed: Callable[Concatenate[Device, P], R]
+) -> Callable[Concatenate[Device, P], R]:
+    """`kernel`, or else the one that is `composed` of others."""
+
+    def run(device: Device, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (kernel if _has_code_for(args) else composed)(device, *args, **kwargs)
 
     return run
 
@@ -68,11 +85,13 @@ class Cpu(NumpyCpu):
     run_passes = passes.run_passes
     map_into = staticmethod(elementwise.map_into)
     reduce = staticmethod(reduction.reduce)
+    wide_matmul = _fused(matmul.wide_matmul, products.wide_matmul)
     matmul = _generated(matmul.matmul, NumpyCpu.matmul)
     gather = _generated(indexing.gather, NumpyCpu.gather)
     scatter_add = _generated(indexing.scatter_add, NumpyCpu.scatter_add)
     uniform = _generated(random.uniform, NumpyCpu.uniform)
     conv2d = _generated(convolution.conv2d, NumpyCpu.conv2d)
+    wide_conv2d = _fused(convolution.wide_conv2d, products.wide_conv2d)
     conv2d_input_grad = _generated(convolution.conv2d_input_grad, NumpyCpu.conv2d_input_grad)
     conv2d_weight_grad = _generated(convolution.conv2d_weight_grad, NumpyCpu.conv2d_weight_grad)
     extreme_pool2d = _generated(pooling.extreme_pool2d, NumpyCpu.extreme_pool2d)

@@ -94,8 +94,9 @@ def _across_groups(problem: Contraction) -> tuple[Contraction, bool]:
 class Gemm:
     """A planned contraction, none of whose lengths is 0. A has the dtype `operand`.
 
-    B, C and the bias have `dtype`. A's padding must exist in memory; `image_strides` are those of
-    its rows and columns. C's columns are contiguous. So are B's, or else its depth is one run.
+    B and the bias have `dtype`, and so has C unless `result` is given. A's padding must exist in
+    memory; `image_strides` are those of its rows and columns. C's columns are contiguous. So are
+    B's, or else its depth is one run.
     """
 
     def __init__(
@@ -104,7 +105,9 @@ class Gemm:
         dtype: type[DType],
         problem: Contraction,
         image_strides: Shape = (0, 0),
+        result: type[DType] | None = None,
     ) -> None:
+        result = result or dtype
         compute, terms = dtype.compute, terms_per_word(operand)
         problem, is_depthwise = _across_groups(problem) if terms == 1 else (problem, False)
         batches, rows, columns, depth = problem.sizes
@@ -114,7 +117,7 @@ class Gemm:
         if self._slices is not None:
             problem = self._slices.contraction
         to_a, to_b, to_c = problem.offsets(image_strides)
-        self._skips = to_a * operand.itemsize, to_b * dtype.itemsize, to_c * dtype.itemsize
+        self._skips = to_a * operand.itemsize, to_b * dtype.itemsize, to_c * result.itemsize
         widest = panel_columns(compute)
         block_depth = _even_block(
             slice_depth, _MOST_DEPTH_BYTES // operand.itemsize, lanes_of(operand)
@@ -158,7 +161,7 @@ class Gemm:
         kernel = gemm_block.kernel(
             operand,
             dtype,
-            dtype if slices == 1 else compute,
+            result if slices == 1 else compute,
             fields.column_stride != 1,
             is_depthwise,
         )

@@ -28,29 +28,42 @@ class _Fields(NamedTuple):
     b_stride: Word
 
 
-class _Operands:
-    def __init__(self, dtype: type[DType], block_columns: int) -> None:
-        self.k = k = Kernel("gemv")
-        self.dtype, self.plan = dtype, k.fields(_Fields)
-        self.a, self.b, self._c, self._bias = (k.next_pointer(SCALAR[dtype]) for _ in range(4))
-        self.lanes, self.left = lanes_of(dtype.compute), k.unit * block_columns
-        self.right = k.min(self.left + block_columns, self.plan.columns)
-        self.zero = k.constant(Type(SCALAR[dtype.compute], self.lanes), 0)
+class _DTypes(NamedTuple):
+    """The bias has B's."""
 
-    def widened(self, raw: Value) -> Value:
-        return storage.widen(raw, self.dtype, self.dtype.compute)
+    a: type[DType]
+    b: type[DType]
+    c: type[DType]
+
+
+class _Operands:
+    def __init__(self, dtypes: _DTypes, block_columns: int) -> None:
+        self.k = k = Kernel("gemv")
+        self._dtypes, self.plan, compute = dtypes, k.fields(_Fields), dtypes.b.compute
+        pointers = [k.next_pointer(SCALAR[dtype]) for dtype in (*dtypes, dtypes.b)]
+        self.a, self.b, self._c, self._bias = pointers
+        self.lanes, self.left = lanes_of(compute), k.unit * block_columns
+        self.right = k.min(self.left + block_columns, self.plan.columns)
+        self.zero = k.constant(Type(SCALAR[compute], self.lanes), 0)
+
+    def from_a(self, raw: Value) -> Value:
+        return storage.widen(raw, self._dtypes.a, self._dtypes.b.compute)
+
+    def from_b(self, raw: Value) -> Value:
+        return storage.widen(raw, self._dtypes.b, self._dtypes.b.compute)
 
     def write(self, row: Value, span: storage.Span, sums: Value) -> None:
         total = self.k.variable(sums)
         with self.k.when(self._bias.address.differs(self.k.address(0))):
-            total += self.widened(storage.load(self._bias, span))
-        storage.store(self._c + row * self.plan.columns, span, storage.narrow(total, self.dtype))
+            total += self.from_b(storage.load(self._bias, span))
+        line = self._c + row * self.plan.columns
+        storage.store(line, span, storage.narrow(total, self._dtypes.c))
 
 
 @memoize()
-def _dots(dtype: type[DType]) -> int:
+def _dots(dtypes: _DTypes) -> int:
     """B's depth is contiguous, so each result is a dot product of two lines."""
-    x = _Operands(dtype, _DOT_COLUMNS)
+    x = _Operands(dtypes, _DOT_COLUMNS)
     k, plan, lanes = x.k, x.plan, x.lanes
     with k.loop(x.left, x.right, _LINES) as column, k.loop(plan.rows) as row:
         # Columns past the end repeat the last one. Their results are never stored.
@@ -59,9 +72,9 @@ def _dots(dtype: type[DType]) -> int:
         with k.loop(0, plan.depth, _RUN * lanes) as start:
             sums = [k.variable(x.zero) for _ in lines]
             for span in storage.spans(k, start, k.min(start + _RUN * lanes, plan.depth), lanes):
-                left = x.widened(storage.load(x.a + row * plan.a_stride, span))
+                left = x.from_a(storage.load(x.a + row * plan.a_stride, span))
                 for line, running in zip(lines, sums, strict=True):
-                    running.set(k.fma(left, x.widened(storage.load(line, span)), running))
+                    running.set(k.fma(left, x.from_b(storage.load(line, span)), running))
             for total, running in zip(totals, sums, strict=True):
                 total += running
         results = k.constant(Type(x.zero.type.scalar, _LINES), 0)
@@ -72,19 +85,19 @@ def _dots(dtype: type[DType]) -> int:
 
 
 @memoize()
-def _sweeps(dtype: type[DType]) -> int:
+def _sweeps(dtypes: _DTypes) -> int:
     """B's columns are contiguous, so its lines are scaled and added up."""
-    x = _Operands(dtype, _SWEEP_COLUMNS)
+    x = _Operands(dtypes, _SWEEP_COLUMNS)
     k, plan, lanes, scalar = x.k, x.plan, x.lanes, x.zero.type.scalar
     sums, totals = (k.stack_words(_SWEEP_COLUMNS).of(scalar) + (0 - x.left) for _ in range(2))
 
     def add(row: Value, first: Value, count: int) -> None:
-        factors = [x.widened(x.a[row * plan.a_stride + first + i]) for i in range(count)]
+        factors = [x.from_a(x.a[row * plan.a_stride + first + i]) for i in range(count)]
         lines: list[Pointer] = [x.b + (first + i) * plan.b_stride for i in range(count)]
         for span in storage.spans(k, x.left, x.right, lanes):
             running = (sums + span.start).load(lanes)
             for factor, line in zip(factors, lines, strict=True):
-                running = k.fma(factor, x.widened(storage.load(line, span)), running)
+                running = k.fma(factor, x.from_b(storage.load(line, span)), running)
             (sums + span.start).store(running)
 
     with k.loop(plan.rows) as row:
@@ -105,7 +118,7 @@ def _sweeps(dtype: type[DType]) -> int:
     return k.compile()
 
 
-def plan(a: Layout, b: Layout) -> Launch | None:
+def plan(a: Layout, b: Layout, result: type[DType]) -> Launch | None:
     """It takes A, B, a dense C and the address of a contiguous bias, or 0."""
     if len(a.shape) != 2 or a.shape[0] > _MOST_ROWS or a.strides[1] != 1 or 1 not in b.strides:
         return None
@@ -116,4 +129,5 @@ def plan(a: Layout, b: Layout) -> Launch | None:
     kernel, block = (_dots, _DOT_COLUMNS) if is_dot else (_sweeps, _SWEEP_COLUMNS)
     fields = _Fields(rows, columns, depth, a.strides[0], b.strides[is_dot])
     elements = rows * min(block, columns) * depth
-    return planned(kernel(b.dtype), fields, "AAAQ", ceil_div(columns, block), elements)
+    code = kernel(_DTypes(a.dtype, b.dtype, result))
+    return planned(code, fields, "AAAQ", ceil_div(columns, block), elements)

@@ -82,6 +82,7 @@ def _conv(
     stride: PerAxis,
     padding: PerAxis | str,
     dilation: PerAxis,
+    wide: bool = False,
 ) -> Tensor:
     x, groups, outputs = _checked(name, rank, input, weight, bias, groups, transposed=False)
     sizes = weight.shape[2:]
@@ -91,8 +92,23 @@ def _conv(
     axes = zip(x.shape[-rank:], sizes, strides, pads, dilations, strict=True)
     window = windows.window_over(windows.slide(name, *axis) for axis in axes)
     checks.shape(name, (x.shape[0], outputs, *window.output_shape))
-    result = convolve(x, windows.as_images(weight, rank), bias, window, groups)
+    result = convolve(x, windows.as_images(weight, rank), bias, window, groups, wide)
     return windows.batched_like(result, input, rank)
+
+
+def wide_conv(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv1d` or `conv2d` without its last rounding: the result has the compute type."""
+    options = stride, padding, dilation
+    return _conv(f"conv{rank}d", rank, input, weight, bias, groups, *options, wide=True)
 
 
 def _slide_back(

@@ -6,17 +6,21 @@ from dfdx_py.kernels.formulas import elementwise
 from dfdx_py.kernels.window import Window
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import record
-from dfdx_py.tensor.primitives import reshape, sum_to, widen
+from dfdx_py.tensor.primitives import cast, reshape, sum_to, widen
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, wide: bool = False
+) -> Tensor:
+    """If it is `wide`, the result has the compute type, and so has the gradient that arrives."""
     offsets = None if bias is None else bias._array
+    kernel = x._device.wide_conv2d if wide else x._device.conv2d
     return record(
         "conv2d",
         x._device,
-        x._device.conv2d(x._array, weight._array, offsets, window, groups),
-        (x, lambda grad: convolve_transposed(grad, weight, None, window, groups)),
-        (weight, lambda grad: _weight_grad(grad, x, window, groups)),
+        kernel(x._array, weight._array, offsets, window, groups),
+        (x, lambda grad: convolve_transposed(grad, cast(weight, grad.dtype), None, window, groups)),
+        (weight, lambda grad: _weight_grad(grad, cast(x, grad.dtype), window, groups)),
         (bias, _bias_grad),
     )
 

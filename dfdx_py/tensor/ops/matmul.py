@@ -15,7 +15,7 @@ from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import op, record, record_jointly
 from dfdx_py.tensor.graph import modes
-from dfdx_py.tensor.primitives import permute, reshape, sum_to, widen
+from dfdx_py.tensor.primitives import cast, permute, reshape, sum_to, widen
 from dfdx_py.typing import D, E, T
 
 
@@ -24,7 +24,10 @@ def _transposed(x: Tensor) -> Tensor:
     return permute(x, (1, 0) if last == 1 else (*range(last - 1), last, last - 1))
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _product(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
+    """If it is `wide`, or the dtypes differ, the result has the wider compute type."""
+    if a._array.layout.dtype is not b._array.layout.dtype:
+        a, wide = cast(a, b.dtype) if a.dtype.itemsize < b.dtype.itemsize else a, True
     device, left, right = a._device, a._array, b._array
     a_shape, b_shape = left.layout.shape, right.layout.shape
     is_broadcast = a_shape[:-2] != b_shape[:-2]
@@ -34,7 +37,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
             left.broadcast_to(checks.addressable("matmul", batch + a_shape[-2:])),
             right.broadcast_to(checks.addressable("matmul", batch + b_shape[-2:])),
         )
-    array = device.matmul(left, right)
+    array = device.wide_matmul(left, right) if wide else device.matmul(left, right)
     if not modes.recording:
         return Tensor(array, device)
     return record(
@@ -63,6 +66,15 @@ def _as_rows(x: Tensor) -> Tensor:
 @op
 def matmul(a: Tensor[T, D], b: Tensor[T, D], /) -> Tensor[T, D]:
     """a @ b by numpy's rules: leading axes broadcast, and a vector loses its added axis again."""
+    return _matmul(a, b, wide=False)
+
+
+def wide_matmul(a: Tensor, b: Tensor, /) -> Tensor:
+    """`matmul` without its last rounding: the result has the compute type."""
+    return _matmul(a, b, wide=True)
+
+
+def _matmul(a: Tensor, b: Tensor, wide: bool) -> Tensor:
     checks.alike("matmul", ("left", "right"), checks.floating("matmul", a, "left"), b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2:][0]:
         raise ShapeError(
@@ -73,7 +85,7 @@ def matmul(a: Tensor[T, D], b: Tensor[T, D], /) -> Tensor[T, D]:
     shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
     checks.addressable("matmul", shape)
     left = _as_rows(a) if a.ndim == 1 or b.ndim <= 2 else a
-    return _shaped(_product(left, b if b.ndim > 1 else reshape(b, (b.size, 1))), shape)
+    return _shaped(_product(left, b if b.ndim > 1 else reshape(b, (b.size, 1)), wide), shape)
 
 
 @op
@@ -81,15 +93,31 @@ def linear(
     input: Tensor[E, D], weight: Tensor[E, D], bias: Tensor[E, D] | None = None
 ) -> Tensor[E, D]:
     """input @ weight.T + bias, rounded once. The weight is (out_features, in_features)."""
+    _check_linear(input, weight, bias)
+    return unchecked_linear(input, weight, bias, wide=False)
+
+
+def wide_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` without its last rounding: the result has the compute type."""
+    _check_linear(input, weight, bias)
+    return unchecked_linear(input, weight, bias, wide=True)
+
+
+def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     checks.alike("linear", ("the input", "the weight"), checks.floating("linear", input), weight)
     if bias is not None:
         checks.alike("linear", ("the input", "the bias"), input, bias)
+
+
+def unchecked_linear(input: Tensor, weight: Tensor, bias: Tensor | None, wide: bool) -> Tensor:
+    """It checks only shapes. If it is `wide`, the weight and the bias may be the narrower."""
     offsets = None if bias is None else bias._array
     rows, shape = _linear_shapes(
         input._array.layout, weight._array.layout, offsets.layout if offsets else None
     )
     device, x = input._device, basics.reshape(input._device, input._array, rows)
-    array = basics.reshape(device, device.matmul(x, weight._array.permute((1, 0)), offsets), shape)
+    multiply = device.wide_matmul if wide else device.matmul
+    array = basics.reshape(device, multiply(x, weight._array.permute((1, 0)), offsets), shape)
     inputs = (input, weight) if bias is None else (input, weight, bias)
     # As in `record`, only what a traced input's gradient needs is kept.
     saved = weight if input._node else None, input if weight._node else None
