@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from dfdx_py.dtypes import FLOATS, DType, Float, f32, f64
 from dfdx_py.errors import DTypeError
@@ -18,7 +18,7 @@ from dfdx_py.precision.batch import named_inputs, positional_names
 from dfdx_py.precision.choices import Choices
 from dfdx_py.precision.formats import NATIVE, Format, is_wide_buffer
 from dfdx_py.tensor import Tensor, nesting
-from dfdx_py.tensor.dispatch import Call, observe
+from dfdx_py.tensor.dispatch import Call, Observer, observe
 from dfdx_py.tensor.graph import modes, no_grad, observed_by, tick
 from dfdx_py.tensor.primitives import cast
 from dfdx_py.tensor.variable import Variable
@@ -56,7 +56,8 @@ def _with_limits_of(format: Format, call: Call) -> Call:
     def limited(value: Any) -> Any:
         return math.copysign(format.max, value) if is_limit(value) else value
 
-    if not any(map(is_limit, (*call.args, *call.kwargs.values()))):
+    values = *call.args, *call.kwargs.values()
+    if float not in map(type, values) or not any(map(is_limit, values)):
         return call
     kwargs = {name: limited(value) for name, value in call.kwargs.items()}
     return call._replace(args=tuple(map(limited, call.args)), kwargs=kwargs)
@@ -90,7 +91,7 @@ class Caster:
         self._follows_autocast, self._through = follows_autocast, through
         self.path = path
         """That of its module, or None outside a plan."""
-        self._kept_wide: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._kept_wide: dict[int, ref[Tensor]] = {}
 
     def __call__(self, call: Call) -> Any:
         return self._through(call, self) if self._through else self.run(call)
@@ -100,6 +101,10 @@ class Caster:
         kept = self._kept_among(call)
         return (kept, kept) if kept else (self.format, self.results)
 
+    def _is_kept(self, x: Tensor) -> bool:
+        kept = self._kept_wide.get(id(x))
+        return kept is not None and kept() is x
+
     def _kept_among(self, call: Call) -> Format | None:
         """The format that the model's own code, and not the plan, chooses for this op."""
         # Batch norm takes wide statistics beside narrow values.
@@ -108,11 +113,7 @@ class Caster:
         if not (self._kept_wide or has_buffer or autocast):
             return None
         inputs = nesting.floats_in((call.args, call.kwargs))
-        kept = [
-            x.dtype
-            for x in inputs
-            if id(x) in self._kept_wide or (has_buffer and is_wide_buffer(x))
-        ]
+        kept = [x.dtype for x in inputs if self._is_kept(x) or (has_buffer and is_wide_buffer(x))]
         if autocast:
             # Its own narrow results stay as they are, and anything else is the model's dtype.
             dtypes = {min(x.dtype, self.format.storage, key=_itemsize) for x in inputs}
@@ -138,7 +139,7 @@ class Caster:
         if kept or (named and named not in self._borrowed):
             for x in nesting.floats_in(result):
                 if x.dtype.itemsize > self.format.storage.itemsize:
-                    self._kept_wide[id(x)] = x
+                    self._kept_wide[id(x)] = ref(x)
         return result
 
     def _assigned(self, target: Tensor, value: Any) -> Any:
@@ -152,14 +153,19 @@ class Caster:
         result.autocast = autocast
         return result
 
-    def installed(self) -> AbstractContextManager[None]:
+    def observers(self) -> tuple[Observer, ...]:
         """In place of any other caster, and nearest to the op, so that observers see its effect."""
-        others = (each for each in modes.observers if not isinstance(each, Caster))
-        return observed_by((self, *others))
+        return self, *[each for each in modes.observers if not isinstance(each, Caster)]
+
+    def installed(self) -> AbstractContextManager[None]:
+        return observed_by(self.observers())
 
 
 def current_caster() -> Caster | None:
-    return next((each for each in modes.observers if isinstance(each, Caster)), None)
+    for each in modes.observers:
+        if isinstance(each, Caster):
+            return each
+    return None
 
 
 class Exact(Caster):
@@ -177,10 +183,14 @@ class Scope:
 
     def __call__(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         caster = self._caster(self._format)
+        before = modes.observers
         if around := current_caster():
             caster.autocast = around.autocast
-        with caster.installed():
+        modes.observers = caster.observers()  # `installed`, without the cost of a context.
+        try:
             return run(*args, **kwargs)
+        finally:
+            modes.observers = before
 
 
 class InputCheck:

@@ -38,8 +38,6 @@ MOVES = frozenset(
 )
 """The ops that only rearrange values, so that a wider result would hold nothing more."""
 
-_PLAIN = frozenset({int, float, bool, str, type(None)})
-
 
 def nearest(size: Expr, eps: Expr, smallest_normal: Expr, largest: Expr) -> Expr:
     """In f64, the value of a format that is nearest to a magnitude, with ties to even."""
@@ -107,12 +105,25 @@ class Format:
             return nesting.floats_mapped(results.stored, result)
         return result
 
+    def _holds(self, values: tuple[Any, ...]) -> bool:
+        """A quick test that none of them needs a cast."""
+        for x in values:
+            if isinstance(x, Tensor):
+                dtype = x._array.layout.dtype
+                if dtype is not self.storage and dtype.is_float:
+                    return False
+            elif type(x) not in nesting.PLAIN and not (type(x) is tuple and self._holds(x)):
+                return False
+        return True
+
     def _operands(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.simulates is None and self._holds((*call.args, *call.kwargs.values())):
+            return call.args, call.kwargs
         rounds_factors = self.simulates == "factors" and call.name in PRODUCTS
 
         def as_operand(x: Any) -> Any:
             if not isinstance(x, Tensor):
-                return x if type(x) in _PLAIN else nesting.floats_mapped(as_operand, x)
+                return x if type(x) in nesting.PLAIN else nesting.floats_mapped(as_operand, x)
             if not x.dtype.is_float:
                 return x
             if is_wide_buffer(x):

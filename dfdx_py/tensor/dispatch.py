@@ -51,8 +51,11 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
         run: Callable[..., Any] = function
         for observer in observers:
             run = _through(observer, function.__name__, run)
-        with observed_by(()):
+        modes.observers = ()  # As `observed_by` does, which costs more than a small op.
+        try:
             result: R = run(*args, **kwargs)
+        finally:
+            modes.observers = observers
         return result
 
     return dispatch

@@ -9,6 +9,9 @@ from typing import Any
 
 from dfdx_py.tensor.core import Tensor
 
+PLAIN = frozenset({int, float, bool, str, slice, type(None)})
+"""Common types that hold no tensor."""
+
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, tuple | list):
@@ -33,7 +36,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def floats_in(value: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(value) if tensor.dtype.is_float]
+    if isinstance(value, Tensor):
+        return [value] if value.dtype.is_float else []
+    if type(value) in PLAIN:
+        return []
+    items = value if type(value) is tuple else (item for _, item in _items(value))
+    return [tensor for item in items for tensor in floats_in(item)]
 
 
 def mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
