@@ -6,6 +6,8 @@ import pytest
 import dfdx_py as dx
 from dfdx_py import bf16, f16, f32, f64, nn
 from dfdx_py.kernels.composed import products
+from dfdx_py.kernels.native.device import Cpu
+from dfdx_py.kernels.native.host import host
 from dfdx_py.kernels.numpy.device import NumpyCpu
 from dfdx_py.nn import functional as F
 from dfdx_py.precision import Plan
@@ -45,6 +47,7 @@ CASES = {
     "no terms": (*LINEAR, (2, 0), (3, 0), (3,)),
     "no bias": (*LINEAR, (5, 8), (3, 8)),
     "broadcast": (*MATMUL, (2, 1, 5, 12), (3, 12, 7)),
+    "matrix": (*MATMUL, (2, 5, 12), (12, 7)),
     "vector": (*MATMUL, (5, 12), (12,)),
     "conv1d": (*CONV1D, (2, 3, 7), (4, 3, 3), (4,)),
     "conv2d": (*CONV2D, (2, 8, 5, 4), (3, 8, 3, 3), (3,)),
@@ -94,6 +97,7 @@ def slopes(function, x):
     [
         (*LINEAR, (5, 4), (3, 4), (3,)),
         (*MATMUL, (2, 3, 4), (1, 4, 2)),
+        (*MATMUL, (3, 4), (4, 2)),
         (*CONV1D, (1, 2, 4), (2, 2, 3), (2,)),
     ],
 )
@@ -124,7 +128,27 @@ def test_a_weight_is_widened_in_blocks(dtype, device, monkeypatch):
     assert_close(found, LINEAR[1](*map(exact, inputs)), 1e-14)
 
 
-@pytest.mark.parametrize("base", [NumpyCpu, type(dx.device("cpu"))])
+@pytest.mark.parametrize("product", [F.linear, lambda x, w: F.linear(x, w.T), dx.matmul])
+def test_the_cpu_multiplies_a_narrow_weight_where_it_lies(product, monkeypatch):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return product(x, self.weight)
+
+    if not host().vector_bits:
+        pytest.skip("numpy's kernels widen their operands.")
+    layer, seen, kernel = Plan(f16, wide_operands=[""]).apply(Layer(8, 8)), [], Cpu.wide_matmul
+
+    def spy(device, a, b, bias=None):
+        seen.append((a.dtype, b.address))
+        return kernel(device, a, b, bias)
+
+    monkeypatch.setattr(Cpu, "wide_matmul", spy)
+    monkeypatch.delattr(products, "wide_matmul")
+    assert layer(dx.ones((5, 8))).dtype is f16
+    assert seen == [(f32, layer.weight._array.address)]
+
+
+@pytest.mark.parametrize("base", [NumpyCpu, Cpu])
 @pytest.mark.parametrize("case", ["linear", "conv2d"])
 def test_a_device_with_its_own_products_is_asked(base, case):
     seen = []
