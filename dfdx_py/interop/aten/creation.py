@@ -34,23 +34,23 @@ def _normal(size: Shape, *, dtype: Any) -> Tensor:
     return dx.random.normal(size, dtype=dtype, device=here.device)
 
 
-def _family(name: str, make: Translation) -> None:
+def _family(name: str, make: Translation, acts_as: Translation | None = None) -> None:
     """An op such as zeros, with its zeros_like and new_zeros."""
 
     def new(x: Tensor, size: Shape, *value: Any, dtype: type[DType] | None = None) -> Any:
         return make(size, *value, dtype=dtype or x.dtype)
 
     # With x as an operand, so that a caster decides what its dtype is.
-    as_op = observable(name, new)
+    as_op = observable(name, new, acts_as)
     aten(name)(make)
     aten(f"new_{name}")(as_op)
     aten(f"{name}_like")(lambda x, *value, dtype=None: as_op(x, x.shape, *value, dtype=dtype))
 
 
-_family("full", _full)
-_family("zeros", lambda size, *, dtype: _full(size, 0, dtype=dtype))
-_family("empty", lambda size, *, dtype: _full(size, 0, dtype=dtype))
-_family("ones", lambda size, *, dtype: _full(size, 1, dtype=dtype))
+_family("full", _full, dx.full)
+_family("zeros", lambda size, *, dtype: _full(size, 0, dtype=dtype), dx.zeros)
+_family("empty", lambda size, *, dtype: _full(size, 0, dtype=dtype), dx.zeros)
+_family("ones", lambda size, *, dtype: _full(size, 1, dtype=dtype), dx.ones)
 _family("rand", _uniform)
 _family("randn", _normal)
 

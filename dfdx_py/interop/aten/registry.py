@@ -6,6 +6,7 @@ keyword-only ones that were given. Those about layout and placement are left out
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -49,13 +50,15 @@ def table(functions: dict[str, Translation]) -> None:
         aten(*names.split())(function)
 
 
-def observable(name: str, function: Translation) -> Translation:
-    """`function` as an op of this name."""
+def observable(name: str, function: Translation, acts_as: Translation | None = None) -> Translation:
+    """`function` as an op of this name. A proof of ranges uses the rule of the op it `acts_as`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     run.__name__ = name
+    if acts_as:
+        vars(run)["acts_as"] = inspect.unwrap(acts_as)
     return op(run)
 
 
@@ -88,7 +91,7 @@ def promoting(function: Translation, name: str = "", *, floating: bool = False) 
         return nesting.floats_mapped(lambda y: cast(y, dtype), result)
 
     # Inside the op, so that an integer meets a value kept wide without being rounded first.
-    mixed = observable(name or function.__name__, on_floats)
+    mixed = observable(name or function.__name__, on_floats, function)
 
     def run(*operands: Any) -> Any:
         tensors = list(nesting.tensors_in(operands))

@@ -125,7 +125,7 @@ table(
     {
         "alias clone contiguous lift_fresh_copy lift_fresh positive resolve_conj": lambda x: x,
         # An op, so that observers follow the value through it.
-        "detach": observable("detach", lambda x: x.detach()),
+        "detach": observable("detach", lambda x: x.detach(), dx.reshape),
         "to": as_dtype,
         "view.default reshape _unsafe_view": dx.reshape,
         "view_as reshape_as": lambda x, other: x.reshape(other.shape),

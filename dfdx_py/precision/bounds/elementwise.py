@@ -115,7 +115,7 @@ def _inverse(op: Op, x: Bound) -> Bound:
     low = np.where(is_signed, 1 / x.high, -np.inf)
     high = np.where(is_signed, 1 / x.low, np.inf)
     relation = None
-    if (known := x.relation) and known.kind == "length" and known.factor > 0:
+    if (known := x.relation) and known.kind == "length" and known.factor > 0 and x.most > 0:
         least = max(x.least, known.floor)
         if known.slack <= 0 or least > 0:
             factor = (1 + known.slack / least if known.slack > 0 else 1) / known.factor

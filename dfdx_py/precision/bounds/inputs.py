@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ def tensors_of(batch: Batch) -> list[Tensor]:
     return list(nesting.tensors_in((batch.args, batch.kwargs)))
 
 
-def _sequences(batch: Batch) -> list[Tensor]:
+def sequences_of(batch: Batch) -> list[Tensor]:
     """Beside a tensor of (rows, length), one with a single axis has a value for each row."""
     tensors = [x for x in tensors_of(batch) if not x.dtype.is_float and x.size]
     rank = min(max((x.ndim for x in tensors), default=1), 2)
@@ -26,10 +26,10 @@ def _sequences(batch: Batch) -> list[Tensor]:
 
 
 def length_of(batch: Batch) -> int:
-    return max((x.shape[-1] for x in _sequences(batch)), default=0)
+    return max((x.shape[-1] for x in sequences_of(batch)), default=0)
 
 
-def grouped(batches: list[Batch], describe: Callable[[Tensor], Hashable]) -> list[list[Batch]]:
+def grouped(batches: list[Batch], describe: Callable[[Tensor], object]) -> list[list[Batch]]:
     """Those that agree in all but their tensors, and in what `describe` says of these."""
     groups: dict[str, list[Batch]] = {}
     for batch in batches:
@@ -41,7 +41,7 @@ def grouped(batches: list[Batch], describe: Callable[[Tensor], Hashable]) -> lis
 def templates(batches: list[Batch]) -> list[Batch]:
     """For each argument structure, the batch whose tensors differ most in length."""
     return [
-        max(group, key=lambda batch: len({x.shape[-1] for x in _sequences(batch)}))
+        max(group, key=lambda batch: len({x.shape[-1] for x in sequences_of(batch)}))
         for group in grouped(batches, lambda x: (x.dtype, x.ndim))
     ]
 
@@ -53,7 +53,7 @@ def resized(
 
     With `stagger`, tensors that differ in length go on doing so, as an encoder's and a decoder's.
     """
-    sequences = _sequences(batch)
+    sequences = sequences_of(batch)
     lengths = sorted({x.shape[-1] for x in sequences})
     has_rows = any(x.ndim > 1 for x in sequences)
     most_rows = max((len(x) for x in sequences), default=0)
@@ -82,7 +82,7 @@ def resized(
 
 def short_probes(batch: Batch, length: int, *, varies_rows: bool = True) -> list[Batch]:
     """Two of one length, which is below `length` if possible. They differ in rows and tokens."""
-    spread = len({x.shape[-1] for x in _sequences(batch)})
+    spread = len({x.shape[-1] for x in sequences_of(batch)})
     short = min(_SHORT, length - spread)
     return [
         resized(batch, rows if varies_rows else None, max(short, 1), stagger=short > 0, shift=shift)

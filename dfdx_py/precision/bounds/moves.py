@@ -39,7 +39,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _rows(op: Op, x: Bound, are_kept: bool = True) -> Bound:
-    """For a result whose rows are rows of x, if they `are_kept`, and otherwise any of its values."""
+    """For a result that holds rows of x if they `are_kept`, and otherwise any of its values."""
     if not (are_kept and x.shape and op.shape and op.shape[-1] == x.width):
         return x.hull()
     if not (isinstance(op.shape[-1], int) and isinstance(x.width, int)):
@@ -104,12 +104,10 @@ def _getitem(op: Op, x: Bound, key: Any) -> Bound:
     # A slice or an index that varies takes up one axis, like any other.
     used = sum(item is not None for item in items)
     has_ellipsis = any(item is ... for item in items)
-    keeps_rows = items[-1] is ... if has_ellipsis else used < len(x.shape)
+    takes_all = [item is ... or (isinstance(item, slice) and item == slice(None)) for item in items]
+    keeps_rows = takes_all[-1] if has_ellipsis or used >= len(x.shape) > 0 else True
     result = _view(op, x, keeps_rows, key)
-    is_whole = all(
-        item is None or item is ... or (isinstance(item, slice) and item == slice(None))
-        for item in items
-    )
+    is_whole = all(whole or item is None for item, whole in zip(items, takes_all, strict=True))
     return _in_order(op, x, result) if is_whole else result
 
 
@@ -194,8 +192,9 @@ def _rounded_once(op: Op, values: Any) -> Bound:
 
 
 @rule(creation.full, creation.full_like)
-def _full(op: Op, shape: Any, fill_value: Any, **kwargs: Any) -> Bound:
-    return _rounded_once(op, float(fill_value))
+def _full(op: Op, *args: Any, **kwargs: Any) -> Bound:
+    value = kwargs["fill_value"] if "fill_value" in kwargs else args[-1]
+    return value.hull() if isinstance(value, Bound) else _rounded_once(op, float(value))
 
 
 @rule(creation.array)

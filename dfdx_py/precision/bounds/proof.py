@@ -21,7 +21,7 @@ from dfdx_py.precision.bounds.values import Bound, constant
 from dfdx_py.precision.choices import Choices, Extent
 from dfdx_py.precision.experiment import Experiment
 from dfdx_py.precision.formats import NATIVE, Format
-from dfdx_py.tensor.ops import random, sampling
+from dfdx_py.tensor.ops import indexing, random, sampling
 
 _RANDOM = frozenset(
     inspect.unwrap(op)
@@ -30,6 +30,8 @@ _RANDOM = frozenset(
         *(sampling.integers, sampling.permutation, sampling.categorical),
     )
 )
+
+_GETITEM = inspect.unwrap(indexing.getitem)
 
 _CONSTANT, _FROM_TOKENS, _FROM_FLOATS = range(3)
 """What a value depends on."""
@@ -115,6 +117,8 @@ class Analysis:
             if not isinstance(ref, Ref):
                 return ref
             origins.append(self._origin(ref))
+            if site.run is _GETITEM and ref.dtype is bool_ and origins[-1] and len(origins) > 2:
+                raise UnknownError  # The mask's values choose the result's length.
             x = self._bound(ref)
             if not (ref.dtype.is_float and site.operands):
                 return x

@@ -32,7 +32,8 @@ class Entry(NamedTuple):
 
 
 RULES: dict[Callable[..., Any], Entry] = {}
-"""By the op's own function, as custom and imported ops reuse names."""
+"""By the op's own function, as custom and imported ops reuse names. An imported op may borrow the
+rule of the function that it `acts_as`."""
 
 
 def rule(*ops: Callable[..., Any], masks: bool = False) -> Callable[[R], R]:
@@ -83,7 +84,8 @@ class Op:
     def results(self, args: Any, kwargs: Any, largest: float) -> list[Bound]:
         """The rounded results. Beyond `largest` they are unbounded."""
         found: Bound | Sequence[Bound] = Bound()
-        if entry := RULES.get(self.site.run):
+        if entry := RULES.get(getattr(self.site.run, "acts_as", self.site.run)):
+            kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
             if not entry.takes_masks:
                 args, kwargs = replaced(
                     (args, kwargs), lambda x: x.unmasked() if isinstance(x, Bound) else x

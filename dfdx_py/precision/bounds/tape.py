@@ -14,7 +14,7 @@ import numpy as np
 from dfdx_py.dtypes import DType
 from dfdx_py.nn import tree
 from dfdx_py.precision.batch import Batch
-from dfdx_py.precision.bounds.inputs import tensors_of
+from dfdx_py.precision.bounds.inputs import sequences_of, tensors_of
 from dfdx_py.precision.bounds.values import Lengths
 from dfdx_py.precision.casting import Caster, _named_dtype, _with_limits_of
 from dfdx_py.precision.choices import Choices
@@ -133,7 +133,7 @@ class Recorder:
 
     def record(self, batch: Batch) -> Tape:
         inputs = tensors_of(batch)
-        self._tape = Tape([x.shape[-1] for x in inputs if x.ndim > 1])
+        self._tape = Tape([x.shape[-1] for x in sequences_of(batch)])
         self._count, self._known = itertools.count(), {}
         for x in inputs:
             self._made(x)
