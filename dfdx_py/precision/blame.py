@@ -1,75 +1,215 @@
-"""Which of the modules' faults matter to the output, and in what order."""
+"""Which of the faults matter to the output, and in what order.
+
+Measuring an impact takes a run of the model, so their number is fixed, and each is on one batch.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from dfdx_py.precision.causes import Fault
+from dfdx_py.precision.causes import OF_RANGE, Fault, noticeable, too_large, too_small
 from dfdx_py.precision.choices import whole
-from dfdx_py.precision.experiment import Experiment
-from dfdx_py.precision.lockstep import Tally
-from dfdx_py.precision.report import Finding
+from dfdx_py.precision.experiment import EXACT, Experiment
+from dfdx_py.precision.formats import Format
+from dfdx_py.precision.lockstep import Lockstep
+from dfdx_py.precision.report import Cause, Finding
 from dfdx_py.precision.sensitivity import sensitivities
-from dfdx_py.precision.wording import number
+from dfdx_py.precision.statistics import Survey
+from dfdx_py.precision.wording import number, place
+from dfdx_py.tensor import Tensor, nesting
 
-# Measuring a module's impact takes a run of the model.
 _MOST_IMPACTS, _MOST_SUSPECTS = 8, 4
-_OF_RANGE = ("overflow", "underflow", "weight-range")
+_TIE = 1.05
+"""An input and the module that takes it share one rounding, so their impacts are nearly equal."""
 
 
-def findings(
-    experiment: Experiment, numbers: Sequence[int], tallies: dict[str, Tally], error: float
-) -> tuple[list[Finding], list[Finding]]:
-    """Those that spoil the output, worst first and before their heirs; then those that do not."""
-    faults = sorted((t.fault for t in tallies.values() if t.fault), key=lambda fault: fault.time)
-    roots = [fault for fault in faults if fault.source is None]
-    roots.sort(key=lambda fault: -tallies[fault.path].own_error)
-    impacts: dict[str, float] = {}
+class Blame:
+    """`error` is the all-narrow model's on its `worst` batch."""
 
-    def measure(suspects: Sequence[Fault]) -> None:
-        for path in (fault.path for fault in suspects if fault.path not in impacts):
-            experiment.say(f"measuring the impact of {path}")
-            impacts[path] = max(experiment.impact(batch, whole([path])) for batch in numbers)
+    def __init__(
+        self, experiment: Experiment, lockstep: Lockstep, error: float, worst: int
+    ) -> None:
+        self._experiment, self._lockstep, self._tallies = experiment, lockstep, lockstep.tallies
+        self._error, self._worst, self._fails = error, worst, error > experiment.tolerance
+        self._impacts: dict[str, float] = {}
+        self._measured: set[tuple[str, int]] = set()
+        self._serious: set[str] = set()
+        faults = sorted((t.fault for t in self._tallies.values() if t.fault), key=lambda f: f.time)
+        self._roots = {
+            fault.path: fault
+            for fault in sorted(faults, key=lambda fault: -self._tallies[fault.path].own_error)
+            if fault.source is None
+        }
+        large = [fault for fault in self._roots.values() if self._is_large(fault)]
+        self._measure([*self._roots.values()][:_MOST_IMPACTS])
+        self._measure_together([fault for fault in large if fault.path not in self._impacts])
+        self._inputs = self._input_findings()
+        if self._is_unexplained():
+            self._look_further()
 
-    def rank(fault: Fault) -> tuple[bool, float, int]:
-        """A steep module comes before the ordinary roundings that it magnifies."""
-        impact = impacts.get(fault.path, math.inf)
-        return fault.op is None or impact < error / 10, -impact, fault.time
+        self.harmful = self._ranked() + [
+            self._finding(fault) for fault in faults if fault.source in self._serious
+        ]
+        """Those that spoil the output or the state, worst first and before their heirs."""
+        blamed = {finding.path for finding in self.harmful}
+        self.harmless = [
+            replace(self._finding(fault), harmless=True)
+            for fault in large
+            if fault.path not in blamed and not (fault.widened and self._fails)
+        ]
+        """Large own errors that the output hardly feels on these inputs."""
 
-    def finding(fault: Fault) -> Finding:
-        explanation = fault.path, fault.cause, fault.message, fault.remedy
-        return Finding(*explanation, "forward", fault.op, impacts.get(fault.path), fault.source)
+    def _is_large(self, fault: Fault) -> bool:
+        format = self._experiment.format
+        least = 0.1 if fault.cause == "choice" else min(0.1, 8 * noticeable(format))
+        return self._tallies[fault.path].own_error >= least
 
-    measure(roots[:_MOST_IMPACTS])
-    serious = {path for path, impact in impacts.items() if impact > experiment.tolerance / 2}
-    serious |= {f.path for f in roots[_MOST_IMPACTS:] if math.isinf(tallies[f.path].own_error)}
-    explained = math.hypot(*(impacts.get(path, math.inf) for path in serious))
-    if error > experiment.tolerance and explained < error / 2:
-        suspects = _suspects(experiment, tallies)
-        measure(suspects)
-        roots += [fault for fault in suspects if fault not in roots]
+    def _measure(self, faults: Iterable[Fault], batch: int | None = None) -> None:
+        for fault in faults:
+            path, at = fault.path, fault.batch if batch is None else batch
+            if (path, at) not in self._measured:
+                self._measured.add((path, at))
+                self._experiment.say(f"measuring the impact of {place(path)}")
+                impact = self._experiment.impact(at, whole([path]))
+                self._impacts[path] = max(impact, self._impacts.get(path, 0))
+                if impact > self._experiment.tolerance / 2:
+                    self._serious.add(path)
+
+    def _measure_together(self, faults: Sequence[Fault]) -> None:
+        """One run clears all the remaining large errors, or none of them."""
+        if not (faults and self._fails):
+            return
+        paths = [fault.path for fault in faults]
+        self._experiment.say(f"measuring the impact of {len(paths)} more modules")
+        if self._experiment.impact(self._worst, whole(paths)) > self._experiment.tolerance / 2:
+            self._serious.update(paths)
+
+    def _is_unexplained(self) -> bool:
+        impacts = [self._impacts.get(path, math.inf) for path in self._serious]
+        impacts += [finding.impact or 0 for finding in self._inputs]
+        # Independent errors add in squares, and a KL divergence is a square already.
+        total = sum(impacts) if self._experiment.metric.startswith("kl") else math.hypot(*impacts)
+        return self._fails and total < self._error / 2
+
+    def _look_further(self) -> None:
+        cleared = [fault for fault in self._roots.values() if fault.path not in self._serious]
+        self._measure(cleared[:_MOST_SUSPECTS], self._worst)
+        if not self._is_unexplained():
+            return
+        suspects = self._suspects()
+        self._measure(suspects)
+        self._roots |= {fault.path: fault for fault in suspects}
+        impacts = self._impacts
         worst = sorted(impacts, key=lambda path: -impacts[path])[:_MOST_SUSPECTS]
-        serious |= {path for path in worst if impacts[path] >= impacts[worst[0]] / 10 > 0}
+        self._serious |= {path for path in worst if impacts[path] >= impacts[worst[0]] / 10 > 0}
+        # The module's own rounding is not what changes these, so it has no impact to measure.
+        swayed = [t.swayed for t in self._tallies.values() if t.swayed]
+        for fault in sorted(swayed, key=lambda fault: fault.time)[:_MOST_SUSPECTS]:
+            known = self._roots.get(fault.path)
+            if not (known and known.op and fault.path in self._serious):
+                self._roots[fault.path] = fault
+                self._serious.add(fault.path)
+                impacts.pop(fault.path, None)
 
-    roots.sort(key=rank)
-    harmful = [fault for fault in roots if fault.path in serious]
-    harmful += [fault for fault in faults if fault.source in serious]
-    harmless = [f for f in roots if f.path not in serious and f.cause in _OF_RANGE and f in faults]
-    return list(map(finding, harmful)), list(map(finding, harmless))
+    def _suspects(self) -> list[Fault]:
+        """Wrong values that were not seen to leave their module, such as an `item`, and the
+        modules whose ordinary roundings the output feels most."""
+        tallies = self._tallies
+        unseen = [tally for tally in tallies.values() if tally.inner_fault and not tally.fault]
+        unseen.sort(key=lambda tally: -tally.inner_error)
+        found = {
+            t.inner_fault.path: t.inner_fault for t in unseen[:_MOST_SUSPECTS] if t.inner_fault
+        }
+        gains, unit = sensitivities(self._experiment), number(self._experiment.format.unit)
+        rounding = [path for path, tally in tallies.items() if tally.own_error]
+        rounding.sort(key=lambda path: (-gains.of_module(path), -tallies[path].own_error))
+        for path in rounding[:_MOST_SUSPECTS]:
+            own = number(tallies[path].own_error)
+            message = f"Its own error is {own}, where one rounding may cost {unit}."
+            ordinary = Fault("rounding", None, message, path, batch=self._worst)
+            found.setdefault(path, tallies[path].fault or ordinary)
+        return [fault for fault in found.values() if fault.source is None]
+
+    def _input_findings(self) -> list[Finding]:
+        """The inputs whose rounding alone spoils the output."""
+        experiment, lockstep, findings = self._experiment, self._lockstep, []
+        format, wide = experiment.format, experiment.wide_format
+        for name, found in lockstep.inputs.items() if self._fails else ():
+            if not (found.own_error and lockstep.takers[name]):
+                continue
+            experiment.say(f"measuring the impact of the input {name}")
+            impact, fault = self._impact_of_input(name), self._fed_by(name)
+            if impact <= experiment.tolerance / (2 if fault else 1):
+                continue
+            cause, message = _of_input(format, name, found, fault)
+            remedy = f"Pass it in {wide}, and keep it so through the ops that magnify its error."
+            path = next(iter(lockstep.takers[name]))
+            findings.append(
+                Finding(path, cause, message, remedy, "input", None, impact, None, name)
+            )
+        return findings
+
+    def _impact_of_input(self, name: str) -> float:
+        """It is rounded but arrives in f64, so that `x.dtype.max` stays the reference's."""
+        experiment, at = self._experiment, self._worst
+        given = set(map(id, nesting.floats_in(experiment.inputs(at).get(name))))
+
+        def rounded(x: Tensor) -> Tensor:
+            return experiment.format.stored(x) if id(x) in given else x
+
+        batch = experiment.batches[at]._mapped(functools.partial(nesting.mapped, rounded))
+        output = experiment.run(experiment.reference(), at, EXACT, batch)
+        return experiment.measure(experiment.expected[at], output)
+
+    def _fed_by(self, name: str) -> Fault | None:
+        """The first fault of a module that takes this input itself."""
+        faults = (self._tallies[path].fault for path in self._lockstep.takers[name])
+        return next(filter(None, faults), None)
+
+    def _ranked(self) -> list[Finding]:
+        """Three tiers: faults that explain the error, state, and the ordinary roundings, which a
+        steep module may magnify."""
+        ranked: list[tuple[int, float, int, Finding]] = []
+        stalled = {path for _, path in self._lockstep.stalls}
+        for path, fault in self._roots.items():
+            impact = self._impacts.get(path)
+            if path not in self._serious or (path in stalled and fault.cause == "rounding"):
+                continue
+            if impact is None:  # It was measured with others, or is a choice that others sway.
+                impact = math.inf if fault is self._tallies[path].swayed else 0
+            tier = 2 if fault.op is None or impact < self._error / 10 else 0
+            ranked.append((tier, -impact, fault.time, self._finding(fault)))
+        for finding in self._inputs:
+            fed, impact = self._fed_by(finding.subject or ""), finding.impact or 0
+            is_first = fed and (fed.cause == "rounding" or finding.cause != "rounding")
+            weight = 1 if not fed else _TIE if is_first else 1 / _TIE
+            tier = 0 if fed and impact >= self._error / 10 else 2
+            ranked.append((tier, -impact * weight, 0, finding))
+        for (key, path), fault in self._lockstep.stalls.items():
+            remedy = "Keep it and its update wide: use a plan, or nn.Buffer(value, wide=True)."
+            finding = Finding(
+                path, fault.cause, fault.message, remedy, "state", fault.op, subject=key
+            )
+            ranked.append((1, 0, fault.time, finding))
+        return [finding for *_, finding in sorted(ranked, key=lambda each: each[:3])]
+
+    def _finding(self, fault: Fault) -> Finding:
+        explanation = fault.path, fault.cause, fault.message, fault.remedy
+        impact = self._impacts.get(fault.path)
+        return Finding(*explanation, "forward", fault.op, impact, fault.source)
 
 
-def _suspects(experiment: Experiment, tallies: dict[str, Tally]) -> list[Fault]:
-    """Where else to look: at wrong values that were not seen to leave their module, such as an
-    index or an `item`, and at the modules whose ordinary roundings the output feels most."""
-    unseen = [tally for tally in tallies.values() if tally.inner_fault and not tally.fault]
-    unseen.sort(key=lambda tally: -tally.inner_error)
-    found = {t.inner_fault.path: t.inner_fault for t in unseen[:_MOST_SUSPECTS] if t.inner_fault}
-    gains, unit = sensitivities(experiment), number(experiment.format.unit)
-    rounding = [path for path, tally in tallies.items() if tally.own_error]
-    rounding.sort(key=lambda path: (-gains.of_module(path), -tallies[path].own_error))
-    for path in rounding[:_MOST_SUSPECTS]:
-        own = number(tallies[path].own_error)
-        message = f"Its own error is {own}, where one rounding may cost {unit}."
-        found.setdefault(path, tallies[path].fault or Fault("rounding", None, message, path))
-    return [fault for fault in found.values() if fault.source is None]
+def _of_input(format: Format, name: str, found: Survey, fed: Fault | None) -> tuple[Cause, str]:
+    """`fed` is the fault of a module that takes the input."""
+    if found.overflowed:
+        return "overflow", f"The input {name} {too_large(format, found)}."
+    is_flushed = found.flushed and fed and fed.cause == "underflow"
+    if is_flushed or found.underflow_error > noticeable(format):
+        return "underflow", f"The input {name} {too_small(format, found)}."
+    message = f"Rounding the input {name} to {format} changes it by {number(found.own_error)}."
+    if fed and fed.cause not in OF_RANGE:
+        message += f" Then, in {place(fed.path)}: {fed.message}"
+    return "rounding", message

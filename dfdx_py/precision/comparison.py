@@ -12,13 +12,14 @@ from dfdx_py.errors import ArgumentError
 from dfdx_py.nn import BaseModule
 from dfdx_py.optim import Optimizer
 from dfdx_py.precision.batch import chosen_batches
-from dfdx_py.precision.blame import findings
+from dfdx_py.precision.blame import Blame
 from dfdx_py.precision.bounds import Proof
 from dfdx_py.precision.constants import constant_findings
 from dfdx_py.precision.experiment import Experiment, Progress, frugal, undisturbed
 from dfdx_py.precision.formats import Target
 from dfdx_py.precision.lockstep import Lockstep, Tally
 from dfdx_py.precision.metrics import Metric
+from dfdx_py.precision.mismatches import dtype_findings
 from dfdx_py.precision.ranges import PROOF_LENGTH, Ranges
 from dfdx_py.precision.report import ModuleReport, Report
 from dfdx_py.precision.scores import Scorer
@@ -81,9 +82,13 @@ def examine(
     format, proof = experiment.format, ranges.proof
     experiment.say(f"running the model in {format}")
     errors = scorer.errors(experiment.all_narrow, numbers)
-    tallies = Lockstep(experiment, numbers).tallies
-    harmful, harmless = findings(experiment, numbers, tallies, errors["chosen"])
-    constants = constant_findings(experiment.model, format)
+    sizes = experiment.expected.sizes
+    worst = max(
+        numbers, key=lambda n: (scorer.errors(experiment.all_narrow, [n])["chosen"], -sizes[n])
+    )
+    lockstep = Lockstep(experiment, numbers)
+    tallies, blame = lockstep.tallies, Blame(experiment, lockstep, errors["chosen"], worst)
+    in_code = *dtype_findings(experiment, numbers), *constant_findings(experiment.model, format)
     return Report(
         model=type(experiment.model).__name__,
         dtype=format,
@@ -96,7 +101,7 @@ def examine(
         floor=errors["floor"],
         kl=errors.get("kl"),
         top1_agreement=1 - errors["top1"] if "top1" in errors else None,
-        findings=(*harmful, *(study.findings if study else ()), *constants, *harmless),
+        findings=(*blame.harmful, *(study.findings if study else ()), *in_code, *blame.harmless),
         modules=tuple(_module_report(experiment, proof, *each) for each in tallies.items()),
         training=study.report if study else None,
         proof_length=proof.length if proof else None,

@@ -17,6 +17,11 @@ _TOO_LARGE = "Keep this module wide, or write torch.finfo(x.dtype).min or .max."
 _TOO_SMALL = "Keep this module wide, or choose a larger value."
 
 
+def is_imported(model: BaseModule) -> bool:
+    """Whether it came from PyTorch."""
+    return hasattr(model, "_written_constants")
+
+
 def constant_findings(model: BaseModule, format: Format) -> list[Finding]:
     found = []
     for root, module in model.named_modules():

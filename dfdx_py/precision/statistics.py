@@ -24,23 +24,28 @@ def _terms(
     size = m.where(counts, abs(exact), 0)
     rounded = nearest(size, eps, smallest_normal, largest)
 
+    is_limit = ~counts & (abs(exact) < math.inf)
+
     def squared(error: Expr) -> Expr:
-        return m.where(counts, m.where(m.isnan(error), math.inf, error * error), 0)
+        # Any finite value may stand for a mask's limit, but an infinity may not.
+        of_mask = m.where(is_limit & ~(abs(error) < math.inf), math.inf, 0)
+        return m.where(counts, m.where(m.isnan(error), math.inf, error * error), of_mask)
 
     return (
         size,
         m.where(size > 0, size, math.inf),
         size * size,
-        squared(own - exact),
-        squared(whole - exact),
+        squared(own - m.where(counts, exact, 0)),
+        squared(whole - m.where(counts, exact, 0)),
         m.where(size < smallest_normal, squared(rounded - size), 0),
         rounded > largest,
         (size > 0) & m.equal(rounded, 0),
         (rounded > 0) & m.equal(own, 0),
+        is_limit,
     )
 
 
-_REDUCERS: tuple[Reducer, ...] = ("max", "min", "sum", "sum", "sum", "sum", "sum", "sum", "sum")
+_REDUCERS: tuple[Reducer, ...] = ("max", "min", *("sum",) * 8)
 
 
 class Survey(NamedTuple):
@@ -59,6 +64,8 @@ class Survey(NamedTuple):
     flushed: int
     cancelled: int
     """Values that the format can hold, but that came out as 0."""
+    limits: int
+    """Masked values: the reference's largest finite number, which stands for the format's."""
 
     @property
     def typical(self) -> float:
@@ -82,11 +89,18 @@ def survey(
         math.sqrt(error / squares) if squares else error if math.isinf(error) else float(error > 0)
         for error in rest[:3]
     )
-    overflowed, flushed, cancelled = map(int, rest[3:])
-    errors = own_error, total_error, underflow
-    return Survey(
-        exact.size, max(largest, 0), smallest, squares, *errors, overflowed, flushed, cancelled
-    )
+    overflowed, flushed, cancelled, limits = map(int, rest[3:])
+    errors, counts = (own_error, total_error, underflow), (overflowed, flushed, cancelled, limits)
+    return Survey(exact.size, max(largest, 0), smallest, squares, *errors, *counts)
+
+
+def error_of(format: Format, exact: Tensor, found: Tensor) -> float:
+    """The relative L2 error. For integers and masks, the root of the share that differs."""
+    if found.shape != exact.shape:
+        return math.sqrt(abs(found.size - exact.size) / max(exact.size, found.size, 1))
+    if exact.dtype.is_float:
+        return survey(format, exact, found).own_error
+    return math.sqrt(int((found != exact).sum()) / max(exact.size, 1))
 
 
 @dataclass

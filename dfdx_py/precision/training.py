@@ -16,8 +16,10 @@ from dfdx_py.optim import LBFGS, Optimizer
 from dfdx_py.precision.casting import Caster, ops_by_module
 from dfdx_py.precision.causes import noticeable, too_large, too_small
 from dfdx_py.precision.choices import Choices
+from dfdx_py.precision.constants import is_imported
 from dfdx_py.precision.experiment import REFERENCE, Experiment
 from dfdx_py.precision.formats import NATIVE, Format
+from dfdx_py.precision.nan_gradients import nan_findings
 from dfdx_py.precision.report import Cause, Finding, GradientReport, TrainingReport
 from dfdx_py.precision.statistics import Range, Survey, survey
 from dfdx_py.precision.wording import number, percent
@@ -69,6 +71,8 @@ class TrainingStudy:
             if spoiled
         ]
         self.findings.sort(key=lambda finding: finding.source is not None)
+        if is_imported(experiment.model) or math.isinf(worst):
+            self.findings[:0] = self._nan_findings()
         updates = {} if optimizer is None else self._updates(optimizer)
         ranges, counted = self._ranges.values(), sum(count for _, count in updates.values())
         self.report = TrainingReport(
@@ -105,6 +109,16 @@ class TrainingStudy:
                 if (grad := grads._by_node.pop(x._node, None) if x._node else None) is not None:
                     found[f"{path}.{name}" if path else name] = path, cast(grad, x.dtype)
         return found
+
+    def _nan_findings(self) -> list[Finding]:
+        def backward(batch: int, model: BaseModule, format: Format) -> list[Tensor]:
+            return [grad for _, grad in self._gradients(model, batch, format).values()]
+
+        found: dict[str, Finding] = {}
+        for batch in range(len(self._experiment.batches)):
+            for finding in nan_findings(self._experiment, functools.partial(backward, batch)):
+                found.setdefault(finding.path, finding)
+        return list(found.values())
 
     def _errors(self, scale: float, watched: bool = False) -> tuple[float, dict[str, float]]:
         """That of all the parameters' gradients, and each module's, in the worst batch."""
@@ -177,7 +191,11 @@ class TrainingStudy:
             if weights[name]._array is not before[name]._array and (due := int(is_due.sum())):
                 lost, count = counts.get(path, (0, 0))
                 counts[path] = lost + int((is_due & (old == new)).sum()), count + due
-        remedy = "Keep a wide master copy of the weights, as our optimizers do for f16 and bf16."
+        if self._format.storage is not self._format.storage.compute:
+            return counts  # The optimizer's master copy adds these updates up, so none is lost.
+        remedy = (
+            f"Keep a wider master copy of the weights: for {self._format} the optimizer has none."
+        )
         for path, (lost, count) in sorted(
             counts.items(), key=lambda item: -item[1][0] / item[1][1]
         ):

@@ -18,6 +18,16 @@ class Step(nn.Module):
         return self.function(x)
 
 
+class Holder(nn.Module):
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        vars(self).update(attributes)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
 def linear(scale):
     layer = nn.Linear(WIDTH, WIDTH, bias=False)
     layer.weight.assign(layer.weight * scale)

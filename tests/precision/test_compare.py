@@ -131,11 +131,12 @@ class Busy(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.drop = nn.BatchNorm1d(WIDTH), nn.Dropout()
-        self.calls = nn.Buffer(dx.zeros(()))
+        self.calls = nn.Buffer(dx.zeros((), dtype=dx.i64))
 
     def forward(self, x, *, scale=1.0, mask=None):
         self.calls.assign(self.calls + 1)
-        y = self.drop(self.norm(x)) * scale * self.calls + dx.random.uniform(x.shape)
+        y = self.drop(self.norm(x)) * scale * self.calls.to(x.dtype)
+        y = y + dx.random.uniform(x.shape, dtype=x.dtype)
         y = y if mask is None else dx.where(mask, y, -math.inf)
         return Output(y, {"pair": (x[x > 0].sum(), x.argmax(1)), "note": "text"})
 

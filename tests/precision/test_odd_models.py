@@ -9,17 +9,7 @@ import dfdx_py as dx
 from dfdx_py import bf16, f16, f32, models, nn, precision
 from dfdx_py.errors import ArgumentError, NonFiniteError
 from dfdx_py.nn import functional as F
-from tests.precision.planted import WIDTH, Step, batch, linear, relative_error
-
-
-class Holder(nn.Module):
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        vars(self).update(attributes)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
+from tests.precision.planted import WIDTH, Holder, Step, batch, linear, relative_error
 
 
 def top(report):
@@ -40,7 +30,7 @@ def test_a_dtype_taken_from_the_input_is_the_modules_own():
     [
         (lambda x: (x + 500 - 500).detach(), "cancellation"),
         (lambda x: x * (1e6 / (x * 1e6).max().item()), "overflow"),
-        (lambda x: x if ((x * 0).sum() + 1.0001 > 1).item() else -x, "rounding"),
+        (lambda x: x if ((x * 0).sum() + 1.0001 > 1).item() else -x, "choice"),
     ],
 )
 def test_a_fault_that_leaves_its_module_outside_any_op(function, cause):
@@ -62,7 +52,7 @@ def test_experts_chosen_by_a_mask_that_rounding_flips():
         return x.at[chosen].add(self.expert(x[chosen]))
 
     x = batch().at[0, 0].set(1.0001).at[1:3, 0].set(2)
-    assert top(precision.compare(Holder(routed, expert=linear(1)), x)) == ("", "rounding")
+    assert top(precision.compare(Holder(routed, expert=linear(1)), x)) == ("", "choice")
 
 
 def test_no_run_sees_what_another_left_in_an_input_or_the_model():

@@ -61,14 +61,41 @@ def test_the_module_where_gradients_leave_the_range_is_named():
     assert loud.training.scaled_gradient_error < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("target", "rate", "is_advised"),
+    [
+        (f16, 1e-5, False),
+        ("f16_accumulation", 1e-5, False),
+        (f32, 1e-9, True),
+        ("e4m3", 1e-3, True),
+    ],
+)
+def test_a_master_copy_is_advised_only_where_the_optimizer_has_none(target, rate, is_advised):
+    model = nn.LayerNorm(WIDTH, bias=False)
+    optimizer = optim.Adam(model.parameters(), lr=rate)
+    report = precision.compare(model, batch(), dtype=target, loss=dx.sum, optimizer=optimizer)
+    assert report.training.lost_update_share == 1
+    assert any("master copy" in each.remedy for each in report.findings) == is_advised
+
+
+def test_a_nan_from_a_masked_overflow_is_found_in_a_product():
+    def masked(y):
+        return dx.where(dx.isfinite(y) & (abs(y) < 100), y, 0)
+
+    model = nn.Sequential(Step(lambda x: dx.exp(x * 6)), linear(1), Step(masked))
+    x = batch().at[0, 0].set(3)
+    assert dx.isnan(all_gradients(model.to(f16), x.to(f16), dx.sum)).any()
+    findings = precision.compare(model, x, loss=dx.sum).findings
+    assert ("1", "overflow") in {(f.path, f.cause) for f in findings if "NaN" in f.message}
+
+
 def test_updates_too_small_to_move_their_weight():
     model = nn.Sequential(linear(0.01), nn.LayerNorm(WIDTH, bias=False))
     optimizer, before = optim.Adam(model.parameters(), lr=1e-3), model.state_dict()
     labels = [dx.arange(8), dx.arange(8)[::-1]]
     options = {"loss": F.cross_entropy, "targets": labels, "optimizer": optimizer}
     report = precision.compare(model, batches=[batch(), batch(1)], dtype=bf16, **options)
-    (finding,) = report.findings
-    assert (finding.path, finding.stage) == ("1", "update")
+    assert report.findings == ()  # The optimizer's master copy keeps them.
     assert report.training.lost_update_share == WIDTH / (WIDTH + WIDTH**2)
     assert all(value._array is before[key]._array for key, value in model.state_dict().items())
     with pytest.raises(ArgumentError, match="1 batches, but 2 targets"):

@@ -1,0 +1,142 @@
+"""Tensors that keep another dtype after `model.to(dtype)`, so that the converted model raises.
+
+A plan and a comparison cast each op's operands, which hides them. So the model also runs once
+without casts.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from dfdx_py.dtypes import f32
+from dfdx_py.errors import DTypeError
+from dfdx_py.kernels.array import Array
+from dfdx_py.nn import tree
+from dfdx_py.precision.casting import converted, placed
+from dfdx_py.precision.choices import Choices
+from dfdx_py.precision.constants import is_imported
+from dfdx_py.precision.experiment import Experiment
+from dfdx_py.precision.formats import NATIVE, is_wide_buffer
+from dfdx_py.precision.report import Finding
+from dfdx_py.tensor import Tensor, nesting
+from dfdx_py.tensor.dispatch import Call, observe
+from dfdx_py.tensor.primitives import cast
+
+_CAST_IT = "Convert it with .to(x.dtype) where it is used."
+
+
+class _Origin(NamedTuple):
+    """Where a tensor of another dtype comes from."""
+
+    path: str
+    what: str
+    remedy: str
+    op: str | None = None
+    subject: str | None = None
+
+
+def dtype_findings(experiment: Experiment, numbers: Sequence[int]) -> list[Finding]:
+    if is_imported(experiment.model):
+        return []  # It casts for itself.
+    # Other arguments may take other branches, so the smallest batch of each kind runs.
+    kinds = {
+        tuple((name, type(value)) for name, value in experiment.inputs(number).items()): number
+        for number in sorted(numbers, key=lambda number: -experiment.expected.sizes[number])
+    }
+    found: dict[_Origin, Finding] = {}
+    for number in kinds.values():
+        found = _UncastRun(experiment, number).findings | found
+    return list(found.values())
+
+
+class _UncastRun:
+    def __init__(self, experiment: Experiment, number: int) -> None:
+        self.findings: dict[_Origin, Finding] = {}
+        self._dtype, self._paths = experiment.format.storage, list[str]()
+        self._origins: WeakKeyDictionary[Array, _Origin] = WeakKeyDictionary()
+        self._raised_in: str | None = None
+        plain = Choices(NATIVE[self._dtype], NATIVE[self._dtype])
+        convert = converted if self._dtype is f32 else experiment.convert
+        model = placed(experiment.model, plain, convert=convert)
+        for path, module in model.named_modules():
+            module._around = functools.partial(self._module, path)
+            for name, x in tree.members(module, Tensor):
+                if self._is_other(x):
+                    self._origins[x._array] = _of_attribute(path, name, x)
+        try:
+            experiment.run(model, number, plain)
+        except DTypeError as error:  # From a check outside any op.
+            origin = _Origin(self._raised_in or "", "A tensor keeps another dtype", _CAST_IT)
+            self._note(origin, error)
+
+    def _is_other(self, x: Tensor) -> bool:
+        return x.dtype.is_float and x.dtype is not self._dtype
+
+    def _module(self, path: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._paths.append(path)
+        try:
+            with observe(self._op) if len(self._paths) == 1 else nullcontext():
+                return run(*args, **kwargs)
+        except DTypeError:
+            self._raised_in = path if self._raised_in is None else self._raised_in
+            raise
+        finally:
+            self._paths.pop()
+
+    def _op(self, call: Call) -> Any:
+        if not self._paths:  # A checkpoint is repeating what was seen already.
+            return call.run(*call.args, **call.kwargs)
+        path, inputs = self._paths[-1], nesting.floats_in((call.args, call.kwargs))
+        others = [x for x in inputs if self._is_other(x)]
+        origins = [self._origin_of(x, path) for x in others]
+        if call.name == "assigned" and len({x.dtype for x in inputs}) > 1:
+            target, value = inputs
+            self._note(
+                origins[-1], f"assign: the target is {target.dtype}, the value {value.dtype}."
+            )
+            return cast(value, target.dtype)
+        try:
+            result = call.run(*call.args, **call.kwargs)
+        except DTypeError as error:
+            if not origins:
+                raise
+            for origin in origins:
+                self._note(origin, error)
+            return NATIVE[self._dtype].run(call)  # Goes on, to find the others too.
+        for x in filter(self._is_other, nesting.floats_in(result)):
+            made = origins[0] if origins else _of_op(path, call, x, bool(inputs))
+            self._origins.setdefault(x._array, made)
+        return result
+
+    def _origin_of(self, x: Tensor, path: str) -> _Origin:
+        remedy = "Keep it in an nn.Buffer, or convert it with .to(x.dtype) where it is used."
+        outside = _Origin(path, f"A tensor from outside the model stays {x.dtype}", remedy)
+        return self._origins.get(x._array, outside)
+
+    def _note(self, origin: _Origin, error: object) -> None:
+        path, what, remedy, op, subject = origin
+        reason = str(error).partition(". ")[0].rstrip(".")
+        message = f"{what}, so model.to({self._dtype}) raises an error when it is called: {reason}."
+        self.findings.setdefault(
+            origin, Finding(path, "dtype", message, remedy, op=op, subject=subject)
+        )
+
+
+def _of_attribute(path: str, name: str, x: Tensor) -> _Origin:
+    key = tree.joined(path, name)
+    if is_wide_buffer(x):
+        return _Origin(path, f"The wide buffer {key} stays {x.dtype}", _CAST_IT, subject=key)
+    what = f"The attribute {key} is a plain {x.dtype} tensor, which no conversion reaches"
+    return _Origin(path, what, "Wrap it in nn.Buffer.", subject=key)
+
+
+def _of_op(path: str, call: Call, x: Tensor, takes_floats: bool) -> _Origin:
+    if takes_floats or call.name == "to":
+        what = f"{call.name} gives {x.dtype}, and nothing converts that back"
+        return _Origin(path, what, "Convert the result with .to(x.dtype).", call.name)
+    what = f"{call.name} makes an {x.dtype} tensor whatever the model's dtype"
+    return _Origin(path, what, f"Give {call.name} dtype=x.dtype.", call.name)
