@@ -98,6 +98,47 @@ print(train(0))
     assert output_of(TRAINING + code, **POOL) == output_of(TRAINING + "print(train(0))")
 
 
+@posix
+def test_a_signal_while_llvmlite_holds_its_lock_is_raised_after_it_lets_go():
+    code = """
+import gc, itertools, signal, sys, threading, llvmlite.binding as llvm, dfdx_py as dx
+from dfdx_py.kernels.native.host import host
+from dfdx_py.kernels.native.jit import compile_function
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+names, left = (f"f{number}" for number in itertools.count()), 0
+def compile_one():
+    name = next(names)
+    compile_function(name, f"define void @{name}() {{ ret void }}")
+def on_lock():
+    global left
+    if (left := left - 1) == 0:
+        signal.raise_signal(number)
+def is_raised(work, at):
+    global left
+    left = at
+    try:
+        work()
+    except (KeyboardInterrupt, SystemExit):
+        return True
+    assert left > 0, "it was swallowed"
+    left = 0
+llvm.ffi.register_lock_callback(on_lock, lambda: None)
+gc.disable()
+for number in signal.SIGINT, signal.SIGTERM:
+    for work in host.__wrapped__, compile_one:
+        assert is_raised(work, 1)
+        all(is_raised(work, at) for at in itertools.count(2))
+left = 0
+gc.collect()
+assert left == 0, "a finalizer took the lock later"
+(thread := threading.Thread(target=compile_one, daemon=True)).start()
+thread.join(60)
+print(thread.is_alive(), signal.getsignal(signal.SIGINT).__name__)
+"""
+    assert output_of(code) == "False default_int_handler"
+
+
 def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_kernel():
     code = """
 import threading, dfdx_py as dx

@@ -1,6 +1,7 @@
 """Thread counts, compilation, the buffer cache and the choice of vector width."""
 
 import sys
+import weakref
 
 import pytest
 
@@ -11,6 +12,7 @@ from dfdx_py.kernels.formulas import elementwise as formulas
 from dfdx_py.kernels.native import buffers, builder
 from dfdx_py.kernels.native.host import choose, host
 from dfdx_py.nn import functional as F
+from tests.support.finalizers import python_calls_while_freeing
 from tests.support.processes import output_of, python
 
 generates_code = pytest.mark.skipif(not host().vector_bits, reason=host().summary)
@@ -102,6 +104,23 @@ def test_the_cache_keeps_no_more_than_its_limit():
         cache.give_back(cache.allocate(size))
         assert cache.idle.nbytes <= 1000
     assert [size for size, _ in cache.idle.drain()] == [400, 128]
+
+
+def test_freeing_runs_no_python_and_large_blocks_are_reused():
+    sizes = [10, 10**5, 10**6, 10**7]
+    tensors = [dx.zeros(size) for size in sizes]
+    address = tensors[-1]._array.address
+    assert python_calls_while_freeing(tensors) == []
+    assert dx.zeros(sizes[-1])._array.address == address
+
+
+@pytest.mark.parametrize(("megabytes", "kept"), [([96] * 8, 5), ([640], 0), ([512], 1)])
+def test_freed_blocks_beyond_the_limit_are_released_at_once(megabytes, kept):
+    arrays = [buffers.empty(buffers.scratch(size << 20)) for size in megabytes]  # Never touched.
+    owners = [weakref.ref(array.buffer.receipt.block.owner) for array in arrays]
+    arrays.clear()
+    assert sum(owner() is not None for owner in owners) == kept
+    buffers.cache.clear()
 
 
 def test_an_allocation_that_cannot_be_met_raises_and_work_goes_on():

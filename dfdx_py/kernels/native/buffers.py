@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -18,18 +18,22 @@ from dfdx_py.kernels.numpy.memory import HostBuffer
 
 # Small blocks skip the accounting. Each size has a shelf that holds only so many bytes.
 _LARGEST_SMALL, _SHELF_BYTES = 32 << 10, 512 << 10
-# Blocks up to this size wait in a queue of this length until the cache next lends one.
-_LARGEST_QUEUED, _QUEUE_LENGTH = 2 << 20, 256
+# Other blocks wait in a queue until the cache next lends one, and fill its slots by their size.
+_SLOT_BYTES, _SLOTS = 2 << 20, 256
 
 
 class Receipt(weakref.ref["Lease"]):
     """Its callback gets the block back when the lease dies.
 
-    Python swallows a Ctrl-C that lands in a callback or finalizer. So the callback is a deque's
-    `append`, which runs no Python, except for blocks so large that they must be counted at once.
+    Python swallows a Ctrl-C that lands in a callback or finalizer. So the callback runs no Python:
+    it only adds to a deque, which drops its oldest entries when it is full.
     """
 
     __slots__ = ("block",)
+    block: HostBuffer
+
+
+class _Large(NamedTuple):
     block: HostBuffer
 
 
@@ -37,15 +41,22 @@ class BlockCache:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.idle: IdleBlocks[HostBuffer] = IdleBlocks()
-        self.returned: deque[Receipt] = deque(maxlen=_QUEUE_LENGTH)
+        self.returned: deque[Receipt | _Large | None] = deque(maxlen=_SLOTS)
 
     def take(self, nbytes: int) -> HostBuffer:
         while self.returned:
             try:
-                self.give_back(self.returned.popleft().block)
+                if (entry := self.returned.popleft()) is not None:
+                    self.give_back(entry.block)
             except IndexError:
                 break  # Another thread took the last one.
         return self.idle.take(nbytes) or self.allocate(nbytes)
+
+    def large_callback(self, block: HostBuffer) -> Callable[[Receipt], None]:
+        """Queues the block, with empty slots behind it for the rest of its size."""
+        entries = [_Large(block), *[None] * min((block.nbytes - 1) // _SLOT_BYTES, _SLOTS)]
+        # The receipt becomes the default of `next`, and is not used.
+        return partial(next, map(self.returned.extend, [entries]))
 
     def give_back(self, block: HostBuffer) -> None:
         if block.nbytes > self.limit:
@@ -83,11 +94,11 @@ _shelves: dict[int, deque[Receipt]] = {}
 
 
 @memoize(4096)
-def source(nbytes: int) -> tuple[Callable[[], HostBuffer], Callable[[Receipt], None]]:
-    """How to take a block of this size, and how to give it back."""
+def source(nbytes: int) -> tuple[Callable[[], HostBuffer], Callable[[Receipt], None] | None]:
+    """How to take a block of this size, and how to give it back unless it is large."""
     nbytes = size_class(nbytes)
-    if nbytes > _LARGEST_QUEUED:
-        return partial(cache.take, nbytes), lambda receipt: cache.give_back(receipt.block)
+    if nbytes > _SLOT_BYTES:
+        return partial(cache.take, nbytes), None
     if nbytes > _LARGEST_SMALL:
         return partial(cache.take, nbytes), cache.returned.append
     shelf = _shelves.setdefault(nbytes, deque(maxlen=_SHELF_BYTES // nbytes))
@@ -119,7 +130,7 @@ class Lease:
 def empty(layout: Layout) -> Array:
     take, give_back = source(layout.nbytes)
     block, lease = take(), Lease()
-    receipt = Receipt(lease, give_back)
+    receipt = Receipt(lease, give_back or cache.large_callback(block))
     receipt.block = block
     lease.receipt = receipt
     return Array(lease, block.address, layout)

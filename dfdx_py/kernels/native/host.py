@@ -7,6 +7,8 @@ from typing import NamedTuple
 from dfdx_py.dtypes import DType
 from dfdx_py.errors import DeviceError
 from dfdx_py.kernels.memo import memoize
+from dfdx_py.kernels.native.cores import allowance
+from dfdx_py.kernels.native.interrupts import uninterrupted
 
 MOST_THREADS = 256
 
@@ -43,28 +45,36 @@ def choose(machine: str, cpu: str, features: dict[str, bool], most_bits: int) ->
     return Host("AVX2", 256 if most_bits >= 256 else 128, 16, "haswell", "", is_x86=True)
 
 
-def _setting(name: str, default: int, least: int) -> int:
+def setting(name: str, default: int, least: int) -> int:
     text = os.environ.get(name, "").strip()
     if text and not (text.isdecimal() and int(text) >= least):
         raise DeviceError(f"{name} must be a whole number of at least {least}, got {text!r}.")
     return int(text or default)
 
 
-@memoize()
-def host() -> Host:
+def _processor() -> tuple[str, dict[str, bool]]:
     import llvmlite.binding as llvm  # Slow to load, and not needed until a kernel runs.
 
-    most_bits = _setting("DFDX_MAX_VECTOR_BITS", 512, 0)
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+
+
+@memoize()
+def host() -> Host:
+    most_bits = setting("DFDX_MAX_VECTOR_BITS", 512, 0)
     machine = platform.machine().lower()
-    found = choose(machine, llvm.get_host_cpu_name(), llvm.get_host_cpu_features(), most_bits)
-    return found if _setting("DFDX_BF16_DOT", 1, 0) else found._replace(has_bf16_dot=False)
+    found = choose(machine, *uninterrupted(_processor), most_bits)
+    return found if setting("DFDX_BF16_DOT", 1, 0) else found._replace(has_bf16_dot=False)
 
 
 @memoize()
 def threads() -> int:
     """How many threads run a kernel, the caller included."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(_setting("DFDX_NUM_THREADS", usable or 1, 1), MOST_THREADS)
+    usable = allowance().threads([])
+    # A list, by level of nesting. Like OpenMP, we ignore a value that is not valid.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost):
+        usable = min(usable, int(outermost))
+    return min(setting("DFDX_NUM_THREADS", usable, 1), MOST_THREADS)
 
 
 def lanes_of(dtype: type[DType]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dfdx_py.kernels.memo import memoize
 from dfdx_py.kernels.native.host import host
+from dfdx_py.kernels.native.interrupts import uninterrupted
 
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -28,6 +29,10 @@ def _compiler() -> tuple[Any, Any]:
 
 
 def compile_function(name: str, text: str) -> int:
+    return uninterrupted(_compile, name, text)
+
+
+def _compile(name: str, text: str) -> int:
     import llvmlite.binding as llvm
 
     with _lock:
