@@ -111,6 +111,11 @@ class Unpacked(NamedTuple):
     layout: Layout
 
 
+def place_of(capsule: object) -> Place:
+    kind, number = _contents(capsule)[0].place
+    return kind, number
+
+
 def unpack(capsule: object) -> Unpacked:
     """Takes over the memory in a capsule. After an error, it is still the capsule's to release."""
     description, _ = _contents(capsule)

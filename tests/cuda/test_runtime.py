@@ -1,5 +1,6 @@
 """Opening a GPU, its memory, and the cost of a training step in launches and waits."""
 
+import gc
 import json
 import pickle
 import re
@@ -29,6 +30,7 @@ from dfdx_py.kernels.cuda.context import Context, Launch
 from dfdx_py.nn import functional as F
 from scripts.gpu_sample import launch_everything
 from tests.support.exact import check_exact
+from tests.support.finalizers import python_calls_while_freeing
 
 MIB = 1 << 20
 
@@ -107,6 +109,7 @@ def test_threads_share_a_gpu(device):
 @pytest.mark.parametrize(
     "call",
     [
+        "cuCtxGetCurrent",
         "cuCtxSetCurrent",
         "cuMemAlloc",
         "cuMemcpyHtoDAsync",
@@ -120,6 +123,42 @@ def test_a_failed_driver_call_raises_and_work_goes_on(device, simulator, call):
     with pytest.raises(DeviceError, match="failed with CUDA_ERROR_INVALID_VALUE"):
         (dx.array([1.0, 2.0], device=device) * 2).tolist()
     assert (dx.array([1.0, 2.0], device=device) * 2).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("other", [None, 0, 1])
+def test_the_threads_own_context_is_restored(device, simulator, other):
+    def work():
+        own = 0 if other is None else driver.call("cuDevicePrimaryCtxRetain", other)
+        driver.call("cuCtxSetCurrent", own)
+        for gpu in (device, Cuda(1)):
+            x = dx.array(np.ones((3, 3)), device=gpu)
+            for action in (
+                lambda x=x: (x @ x + x).tolist(),
+                lambda x=x: dx.from_dlpack(x.traced() + 1).__dlpack__(),
+                lambda gpu=gpu: cublas._Handle(gpu.context, cublas.library()),
+                gpu.empty_cache,
+                gpu.synchronize,
+            ):
+                action()
+                assert int(driver.call("cuCtxGetCurrent")) == int(own)
+            simulator.fail("cuLaunchKernel", 1)
+            with pytest.raises(DeviceError):
+                x + x
+            assert int(driver.call("cuCtxGetCurrent")) == int(own)
+
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(work).result()
+    assert simulator.cublas_calls == 2
+
+
+def test_a_freed_block_runs_no_python_and_comes_back_also_from_a_cycle(device, simulator):
+    assert python_calls_while_freeing([dx.zeros(999, device=device)]) == []
+    cycle = [dx.zeros(999, device=device)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    dx.zeros(999, device=device)
+    assert simulator.allocations == 1
 
 
 def test_the_allocator_reuses_blocks_and_frees_them_before_it_gives_up(device, simulator):

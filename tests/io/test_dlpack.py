@@ -249,3 +249,54 @@ def test_another_stream_waits_for_ours_and_its_block_for_both(
     del x
     assert address_of(dx.ones(1000, device=device)) == address
     assert simulator.host_waits == (stream not in (None, 1))
+
+
+class OnAnotherKindOfDevice(Producer):
+    """As on Metal. It can give its values only as a copy on the host."""
+
+    def __dlpack_device__(self):
+        return 8, 0
+
+    def __dlpack__(self, *, dl_device=None, copy=None, **options):
+        if dl_device != (1, 0) or copy is False:
+            raise BufferError("it stays here")
+        self.given = self.source.copy()
+        return self.given.__dlpack__(**options)
+
+
+def test_the_producer_is_asked_for_the_device():
+    producer = Producer(VALUES)
+    dx.from_dlpack(producer, device=dx.Cpu())
+    assert producer.options["dl_device"] == (1, 0)
+    assert dx.from_dlpack(OldProducer(VALUES), device=dx.Cpu()).tolist() == VALUES.tolist()
+    remote = OnAnotherKindOfDevice(VALUES)
+    for copy in (None, True):
+        x = dx.from_dlpack(remote, device=dx.Cpu(), copy=copy)
+        assert x.tolist() == VALUES.tolist()
+        assert np.shares_memory(x.numpy(copy=False), remote.given)
+    with pytest.raises(BufferError, match=r"did not move .* it stays here"):
+        dx.from_dlpack(remote, device=dx.Cpu(), copy=False)
+    with pytest.raises(BufferError, match=r"device=Cpu\(\)"):
+        dx.from_dlpack(remote)
+
+
+def test_memory_is_taken_from_where_its_capsule_says(device, simulator):
+    class Deaf(Producer):
+        def __dlpack__(self, dl_device=None, **options):
+            return self.source.__dlpack__(**options)
+
+    source = dx.array([1.0, 2.0], device=dx.Cuda(1))
+    for target, place, stream in [(device, (2, 0), 1), (dx.Cpu(), (1, 0), None)]:
+        for producer in (Deaf(source), OldProducer(source), Producer(source)):
+            x = dx.from_dlpack(producer, device=target)
+            assert (x.device, (x + x).tolist()) == (target, [2, 4])
+        assert (producer.options["dl_device"], producer.options.get("stream")) == (place, stream)
+
+
+def test_memory_goes_back_to_its_producer_only_after_our_kernels(device, simulator):
+    source, waits = dx.array([1.0, 2.0], device=device) + 0, []
+    watcher = weakref.ref(source._array.buffer, lambda _: waits.append(simulator.host_waits))
+    x = dx.from_dlpack(Producer(source))
+    doubled, simulator.host_waits = x + x, 0
+    del source, x
+    assert (waits, watcher(), doubled.tolist()) == ([1], None, [2, 4])

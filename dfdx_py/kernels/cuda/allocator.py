@@ -7,6 +7,8 @@ used on a stream of its own must wait for the GPU first.
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -20,17 +22,22 @@ from dfdx_py.kernels.cuda.context import Context
 class DeviceBuffer:
     """A block on loan until the last array over it is gone."""
 
-    __slots__ = ("_idle", "address", "mirror", "nbytes")
+    __slots__ = ("__weakref__", "address", "mirror", "nbytes")
 
-    def __init__(self, idle: IdleBlocks[int], address: int, nbytes: int) -> None:
-        self._idle = idle
+    def __init__(self, address: int, nbytes: int) -> None:
         self.address = address
         self.nbytes = nbytes
         self.mirror: NDArray[Any] | None = None
         """The same bytes on the host, if they are known without asking the GPU."""
 
-    def __del__(self) -> None:
-        self._idle.put(self.nbytes, self.address)
+
+class _Receipt(weakref.ref[DeviceBuffer]):
+    """Queued when its buffer dies. A finalizer would run Python, and swallow a Ctrl-C there."""
+
+    __slots__ = ("address", "nbytes", "pool")
+    address: int
+    nbytes: int
+    pool: IdleBlocks[int]
 
 
 class BorrowedBuffer(NamedTuple):
@@ -46,11 +53,30 @@ class Allocator:
         self._context = context
         self._idle: IdleBlocks[int] = IdleBlocks()
         self._quarantined: IdleBlocks[int] = IdleBlocks()
+        # A receipt that only its buffer held would die unheard with it in a reference cycle.
+        self._receipts: dict[int, _Receipt] = {}
+        self._returned: deque[_Receipt] = deque()
         self._held_bytes = 0
         context.make_room = self.free_idle
 
+        class Fence:
+            """Holds an owner, and waits for the GPU before it lets go."""
+
+            __slots__ = ("owner",)
+            owner: object
+            __del__ = staticmethod(context.wait)
+
+        self._fence = Fence
+
+    def borrow(self, owner: object, address: int) -> BorrowedBuffer:
+        """The other library may reuse the memory on any stream, so our kernels must end first."""
+        fence = self._fence()
+        fence.owner = owner
+        return BorrowedBuffer(fence, address)
+
     def lease(self, nbytes: int) -> DeviceBuffer:
         nbytes = size_class(nbytes)
+        self._collect()
         address = self._idle.take(nbytes) or self._reclaim(nbytes) or self._allocate(nbytes)
         if address is None:
             free, total = self._context.call("cuMemGetInfo")
@@ -59,17 +85,31 @@ class Allocator:
                 f"tensors hold {in_units(self._held_bytes)}, and {in_units(free)} of "
                 f"{in_units(total)} are free."
             )
-        return DeviceBuffer(self._idle, address, nbytes)
+        buffer = DeviceBuffer(address, nbytes)
+        receipt = _Receipt(buffer, self._returned.append)
+        receipt.address, receipt.nbytes, receipt.pool = address, nbytes, self._idle
+        self._receipts[address] = receipt
+        return buffer
 
     def quarantine(self, buffer: DeviceBuffer) -> None:
         """Once dropped, the buffer's block is not lent until all streams have caught up."""
-        buffer._idle = self._quarantined
+        self._receipts[buffer.address].pool = self._quarantined
 
     def free_idle(self) -> None:
+        self._collect()
         self._end_quarantine()
         for nbytes, address in self._idle.drain():
             self._context.call("cuMemFree", address)
             self._held_bytes -= nbytes
+
+    def _collect(self) -> None:
+        while self._returned:
+            try:
+                receipt = self._returned.popleft()
+            except IndexError:
+                break  # Another thread took the last one.
+            self._receipts.pop(receipt.address, None)
+            receipt.pool.put(receipt.nbytes, receipt.address)
 
     def _reclaim(self, nbytes: int) -> int | None:
         self._end_quarantine()

@@ -6,11 +6,14 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from dfdx_py.errors import DeviceError, ShapeError
 from dfdx_py.kernels.cuda import compiler, driver
 from dfdx_py.kernels.cuda.compiler import Instance
+
+T = TypeVar("T")
 
 MOST_THREADS, WARP = 256, 32
 MOST_PARAMETER_BYTES = 4096
@@ -38,7 +41,10 @@ class Context:
         self._architecture = self._choose_architecture()
         compiler.header_folders()  # Raises now, rather than in the first op.
         self._handle = driver.call("cuDevicePrimaryCtxRetain", gpu)
+        self._get_current = driver.api().cuCtxGetCurrent
         self._set_current = driver.api().cuCtxSetCurrent
+        self.wait = partial(driver.api().cuCtxSynchronize_v2, self._handle)
+        """Waits for the GPU in any thread, and runs no Python. Its status is not checked."""
         self._functions: dict[Instance, Any] = {}
         self.make_room: Callable[[], None] = lambda: None
         """Frees what the allocator only caches."""
@@ -64,22 +70,28 @@ class Context:
             )
         return max(usable)
 
-    def activate(self) -> None:
-        """Done before every call, since another thread or library may have chosen another GPU."""
-        (status,) = self._set_current(self._handle)
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function` in this context. The thread's own is another library's choice of GPU."""
+        status, previous = self._get_current()
         if status:
-            raise driver.failure("cuCtxSetCurrent", status)
+            raise driver.failure("cuCtxGetCurrent", status)
+        try:
+            (status,) = self._set_current(self._handle)
+            if status:
+                raise driver.failure("cuCtxSetCurrent", status)
+            return function(*args)
+        finally:
+            self._set_current(previous)
 
     def call(self, name: str, *args: Any) -> Any:
         """Any call may need memory, as loading a kernel does, and the cache may hold it all."""
-        self.activate()
         try:
-            return driver.call(name, *args)
+            return self.run(driver.call, name, *args)
         except driver.DriverError as error:
             if error.status != driver.OUT_OF_MEMORY:
                 raise
         self.make_room()
-        return driver.call(name, *args)
+        return self.run(driver.call, name, *args)
 
     def function(self, instance: Instance) -> Any:
         if instance not in self._functions:
@@ -150,7 +162,8 @@ class Launch:
     def __call__(self, *arguments: float) -> None:
         """Queues the kernel and returns at once."""
         self._pack(_parameters.memory, _parameters.SIZE_AT, self._size, *arguments, self._fixed)
-        self._context.activate()
-        (status,) = self._launch(self._function, *self._grid, 0, 0, 0, _parameters.address)
+        (status,) = self._context.run(
+            self._launch, self._function, *self._grid, 0, 0, 0, _parameters.address
+        )
         if status:
             raise driver.failure(f"launching {self._entry}, or a kernel before it,", status)

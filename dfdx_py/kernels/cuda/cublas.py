@@ -57,7 +57,9 @@ class _Handle:
     """One for each GPU. cuBLAS advises against using a handle from two threads at once."""
 
     def __init__(self, context: Context, loaded: ctypes.CDLL) -> None:
-        context.activate()
+        context.run(self._create, context, loaded)
+
+    def _create(self, context: Context, loaded: ctypes.CDLL) -> None:
         self.pointer = c_void_p()
         if loaded.cublasCreate_v2(ctypes.byref(self.pointer)):
             context.make_room()  # It takes memory of its own.
@@ -127,12 +129,12 @@ class Product:
         if bias is not None:
             write(gpu, bias, sums)
         handle, beta = self._handle, self._zero if bias is None else self._one
-        gpu.context.activate()
         with handle.lock:
             for depth, to_a, to_b in self._runs:
                 inputs = b.address + to_b, *self._b, a.address + to_a, *self._a
                 operands = self._one, *inputs, beta, sums.address, *self._c
-                status = handle.gemm(handle.pointer, *self._shape, depth, *operands, *self._rest)
+                arguments = handle.pointer, *self._shape, depth, *operands, *self._rest
+                status = gpu.context.run(handle.gemm, *arguments)
                 _check("cublasGemmStridedBatchedEx", status)
                 beta = self._one
         if sums is not c:

@@ -15,7 +15,7 @@ from dfdx_py.kernels.array import Array, Layout, dense
 from dfdx_py.kernels.base import BaseDevice
 from dfdx_py.kernels.composed.basics import in_order
 from dfdx_py.kernels.cuda import driver
-from dfdx_py.kernels.cuda.allocator import Allocator, BorrowedBuffer, DeviceBuffer
+from dfdx_py.kernels.cuda.allocator import Allocator, DeviceBuffer
 from dfdx_py.kernels.cuda.context import Context
 from dfdx_py.kernels.cuda.upload import Uploader
 
@@ -73,7 +73,7 @@ class Gpu(BaseDevice):
 
     def borrow(self, owner: object, address: int, layout: Layout) -> Array:
         """An array over device memory that `owner` holds."""
-        return Array(BorrowedBuffer(owner, address), address, layout)
+        return Array(self.allocator.borrow(owner, address), address, layout)
 
     def lend(self, x: Array, stream: int) -> None:
         """Readies x for another library, which will use it on `stream`."""

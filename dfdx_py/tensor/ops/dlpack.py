@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfdx_py.errors import ArgumentError, DTypeError
+from dfdx_py.errors import ArgumentError, DeviceError, DTypeError
 from dfdx_py.kernels import capsules
 from dfdx_py.kernels.array import Array, dense
 from dfdx_py.kernels.capsules import Place
@@ -60,12 +60,16 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     `copy=True` the tensor has its own; with `copy=False`, needing a copy is a BufferError.
     """
     target = None if device is None else checks.device("from_dlpack", device)
-    source = x if isinstance(x, Tensor) else _imported(x, copy)
+    source, is_copy = (x, False) if isinstance(x, Tensor) else _imported(x, target, copy)
     target = target or source._device
-    return Tensor(_brought("from_dlpack", source._array, source._device, target, copy), target)
+    array = _brought(
+        "from_dlpack", source._array, source._device, target, None if is_copy else copy
+    )
+    return Tensor(array, target)
 
 
-def _imported(x: Any, copy: bool | None) -> Tensor:
+def _imported(x: Any, target: Device | None, copy: bool | None) -> tuple[Tensor, bool]:
+    """On `target` if the producer can put it there. Also says whether that made a copy."""
     if not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
         raise DTypeError(
             "from_dlpack: needs an array with __dlpack__, such as numpy's or PyTorch's, "
@@ -73,42 +77,73 @@ def _imported(x: Any, copy: bool | None) -> Tensor:
         )
     if hasattr(x, "is_neg") and x.is_neg():  # PyTorch would export it without its sign.
         raise BufferError("from_dlpack: the tensor is negated lazily. Pass x.resolve_neg().")
-    origin = _device_at("from_dlpack", x.__dlpack_device__())
-    if isinstance(origin, Gpu):
-        _, address, layout = unpacked = _unpacked(x, stream=LEGACY_STREAM)
-        if layout.size and address % layout.dtype.itemsize:
-            raise BufferError(
-                "from_dlpack: the memory is not aligned to its elements. Copy it in its own "
-                "library first."
-            )
-        return Tensor(origin.borrow(*unpacked), origin)
-    values = _on_host(x)
+    own, refusal = tuple(x.__dlpack_device__()), None
+    if target and (wanted := _place_of(target)):
+        try:
+            # A copy on one device is ours to make, since a producer need not say if it made one.
+            asked = {"dl_device": wanted} | ({} if wanted == own else {"copy": copy})
+            capsule = _capsule(x, wanted, **asked)
+            is_copy = bool(copy) and wanted == capsules.place_of(capsule) != own
+            return _tensor(capsule, copy), is_copy
+        except Exception as error:  # Producers refuse with errors of many types.
+            refusal = error
+    try:
+        origin = _device_at("from_dlpack", own)
+    except (BufferError, DeviceError) as error:
+        if refusal is None:
+            raise
+        raise BufferError(
+            f"from_dlpack: the producer did not move its array from DLPack's device {own} to "
+            f"{target}: {refusal}"
+        ) from error
+    try:
+        return _tensor(_capsule(x, own), copy), False
+    except BufferError:
+        values = None if isinstance(origin, Gpu) else _by_numpy(x)
+        if values is None:
+            raise
+        return _on_host(values, copy), False
+
+
+def _capsule(x: Any, place: Place, **options: object) -> object:
+    stream = {"stream": LEGACY_STREAM} if place[0] in (capsules.CUDA, capsules.MANAGED) else {}
+    try:
+        return x.__dlpack__(**stream, **options, max_version=capsules.VERSION)
+    except TypeError:  # A producer from before version 1.
+        if options:
+            raise
+        return x.__dlpack__(**stream)
+
+
+def _tensor(capsule: object, copy: bool | None) -> Tensor:
+    """Where the capsule says that its memory is, which need not be where it was asked for."""
+    device = _device_at("from_dlpack", capsules.place_of(capsule))
+    _, address, layout = unpacked = capsules.unpack(capsule)
+    checks.shape("from_dlpack", layout.shape)
+    if not isinstance(device, Gpu):
+        return _on_host(memory.view(memory.borrow(*unpacked)), copy)
+    if layout.size and address % layout.dtype.itemsize:
+        raise BufferError(
+            "from_dlpack: the memory is not aligned to its elements. Copy it in its own "
+            "library first."
+        )
+    return Tensor(device.borrow(*unpacked), device)
+
+
+def _by_numpy(x: Any) -> NDArray[Any] | None:
+    """Numbers that no capsule of ours can carry, or that only a copy can make a tensor of."""
+    with suppress(BufferError, RuntimeError):
+        # numpy exports neither bf16 nor the other byte order.
+        values = x if isinstance(x, np.ndarray) else np.from_dlpack(x)
+        if creation.holds_numbers(values):
+            return values
+    return None
+
+
+def _on_host(values: NDArray[Any], copy: bool | None) -> Tensor:
     if obstacle := creation.obstacle_to_sharing(values):
         _check_may_copy("from_dlpack", obstacle, copy)
     return creation.array(values, copy=bool(obstacle))
-
-
-def _on_host(x: Any) -> NDArray[Any]:
-    """The memory of x, which may also hold numbers that only a copy can make a tensor of."""
-    try:
-        return memory.view(memory.borrow(*_unpacked(x)))
-    except BufferError:
-        with suppress(BufferError, RuntimeError):
-            # numpy exports neither bf16 nor the other byte order.
-            values = x if isinstance(x, np.ndarray) else np.from_dlpack(x)
-            if creation.holds_numbers(values):
-                return values
-        raise
-
-
-def _unpacked(x: Any, **options: int) -> capsules.Unpacked:
-    try:
-        capsule = x.__dlpack__(**options, max_version=capsules.VERSION)
-    except TypeError:  # A producer from before version 1.
-        capsule = x.__dlpack__(**options)
-    unpacked = capsules.unpack(capsule)
-    checks.shape("from_dlpack", unpacked.layout.shape)
-    return unpacked
 
 
 def _check_may_copy(name: str, obstacle: str, copy: bool | None) -> None:
@@ -145,7 +180,7 @@ def _device_at(name: str, place: Place) -> Device:
         return Cuda(number)
     raise BufferError(
         f"{name}: DLPack's device type {int(kind)} is neither the CPU nor CUDA. "
-        "Go by way of the CPU."
+        "Go by way of the CPU, as with from_dlpack(x, device=Cpu())."
     )
 
 

@@ -178,6 +178,15 @@ CUresult cuCtxSynchronize() {
     return wait_for_device();
 }
 
+CUresult cuCtxSynchronize_v2(CUcontext waited_for) {
+    CUcontext before;
+    TRY(cuCtxGetCurrent(&before));
+    TRY(cuCtxSetCurrent(waited_for ? waited_for : before));
+    CUresult status = cuCtxSynchronize();
+    cuCtxSetCurrent(before);
+    return status;
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
     ENTER("cuEventCreate", context);
     *event = new CUevent_st{current_device, !(flags & CU_EVENT_DISABLE_TIMING)};
@@ -231,7 +240,7 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 // The one driver symbol that cuda.bindings looks up by name.
-EXPORT CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+EXPORT CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
                                  CUdriverProcAddressQueryResult* status) {
 #define CALL(name) {#name, (void*)name}
     static const std::pair<const char*, void*> calls[] = {
@@ -246,6 +255,8 @@ EXPORT CUresult cuGetProcAddress(const char* name, void** function, int, cuuint6
     *function = nullptr;
     for (auto [known, address] : calls)
         if (!strcmp(known, name)) *function = address;
+    if (!strcmp(name, "cuCtxSynchronize") && version >= 13000)
+        *function = (void*)cuCtxSynchronize_v2;
     if (status)
         *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;
