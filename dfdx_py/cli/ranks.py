@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 
 from dfdx_py import distributed
-from dfdx_py.distributed.messages import Farewell, Job
-from dfdx_py.distributed.ranks import abort, world
+from dfdx_py.distributed.messages import Farewell
+from dfdx_py.distributed.ranks import abort, joined
 from dfdx_py.kernels.cuda.driver import count_gpus
 from dfdx_py.kernels.devices import Cuda, device, plain_name
 from dfdx_py.kernels.traits import Device
@@ -14,7 +14,7 @@ from dfdx_py.kernels.traits import Device
 
 @contextmanager
 def one_voice() -> Iterator[None]:
-    if distributed.rank() == 0:
+    if not (job := joined()) or job.rank == 0:
         yield
         return
     with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
@@ -30,8 +30,7 @@ def own_device(name: str) -> Device:
 
 def end_with(message: str, status: int, show: Callable[[str], None]) -> int:
     """Ends the job for a failure here, and shows each cause once. Returns the job's status."""
-    job = world()
-    if not isinstance(job, Job):
+    if not (job := joined()):
         show(message)
         return status
     try:

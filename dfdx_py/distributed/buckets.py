@@ -1,7 +1,9 @@
 """Tensors in groups that travel as one message, since each message has a fixed cost."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 
 from dfdx_py.dtypes import DType
 from dfdx_py.tensor import Tensor
@@ -33,3 +35,11 @@ def fingerprint(tensors: Sequence[Tensor]) -> bytes:
         for x in tensors
     ]
     return hashlib.sha256(repr(kinds).encode()).digest()
+
+
+def checksum(tensors: Iterable[Tensor]) -> bytes:
+    """Equal on ranks whose tensors have the same bits."""
+    digest = hashlib.sha256()
+    for x in tensors:
+        digest.update(np.ravel(x.device.to_numpy(x._array)).view(np.uint8).data)
+    return digest.digest()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dfdx_py.distributed.buckets import buckets, fingerprint
-from dfdx_py.distributed.messages import Job
+from dfdx_py.distributed.buckets import buckets, checksum, fingerprint
+from dfdx_py.distributed.messages import Job, require_same
 from dfdx_py.distributed.ranks import world
 from dfdx_py.distributed.replicas import checked_model, copy_first, require_same_model
 from dfdx_py.errors import DTypeError
@@ -44,6 +44,10 @@ def average(grads: Gradients, model: BaseModule, count: float) -> Gradients:
     answer = fingerprint([*parameters, *buffers]), count, [node in own for node in trained]
     models, counts, reached = zip(*job.roll_call("average", answer), strict=True)
     require_same_model("average", models)
+    if models[0] not in job.compared_models:
+        advice = "Call distributed.broadcast(model) before training."
+        require_same("average", "weights", job.roll_call("average", checksum(parameters)), advice)
+        job.compared_models.add(models[0])
     total = sum(counts)
     # A mean over no samples is 0, and still a gradient.
     counted = [each for each, weight in zip(reached, counts, strict=True) if weight or not total]

@@ -1,27 +1,62 @@
-"""What the launcher and the host give a rank: its company, its output and its cores."""
+"""World size and output under a launcher such as mpiexec or srun."""
 
 import os
 import stat
 import sys
 import time
-from collections.abc import Sequence
+from typing import NamedTuple
 
-_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
-_OTHER_SIGNS = ("PMIX_RANK", "PMI_RANK", "PMI_PORT")
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_MPI_RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+# These launchers also start tasks that MPI cannot connect. Each has the way to do it right.
+_OTHER_SIZES = {
+    "WORLD_SIZE": "Start the ranks with mpiexec in place of torchrun or a launcher like it.",
+    "HOROVOD_SIZE": "Start the ranks with mpiexec.",
+    "JSM_NAMESPACE_SIZE": "Build mpi4py with the cluster's MPI.",
+    "FLUX_JOB_SIZE": "Build mpi4py with the cluster's MPI.",
+    "SLURM_STEP_NUM_TASKS": "Use mpiexec, or srun --mpi=pmi2 or --mpi=pmix to suit your MPI.",
+}
 _GROUP_OF_RANK = "DFDX_GROUP_OF_RANK"
 _MOST_SECONDS_TO_READ = 2
 
 
-def promised_size() -> int | None:
-    """How many ranks were started: 1 without a launcher, and None if it does not say."""
+class Launch(NamedTuple):
+    """What the launcher's environment variables say."""
+
+    size: int
+    """The number of ranks, or the least that it can be if the launcher does not say."""
+    variable: str = ""
+    has_mpi: bool = False
+
+    def advice(self) -> str:
+        """For tasks that a launcher without MPI has started."""
+        return (
+            f"{_OTHER_SIZES[self.variable]} If each task is meant to train alone, start it with "
+            f"env -u {self.variable}."
+        )
+
+
+def launch() -> Launch | None:
+    """None if this is the only process."""
     if os.environ.get(_GROUP_OF_RANK) == _process_group():
-        return 1
-    is_launched = any(name in os.environ for name in _OTHER_SIGNS)
-    # Slurm sets its count for steps that have no MPI too.
-    for name in (*_SIZES, "SLURM_STEP_NUM_TASKS") if is_launched else _SIZES:
-        if os.environ.get(name, "").isdecimal():
-            return int(os.environ[name])
-    return None if is_launched else 1
+        return None
+    texts = {name: os.environ.get(name, "") for name in (*_MPI_SIZES, *_MPI_RANKS, *_OTHER_SIZES)}
+    numbers = {name: int(text) for name, text in texts.items() if text.isdecimal()}
+    ranks = [numbers[name] for name in _MPI_RANKS if name in numbers]
+    for name in _MPI_SIZES:
+        if name in numbers:
+            return Launch(numbers[name], name, True) if numbers[name] > 1 else None
+    has_mpi = bool(ranks) or "PMI_PORT" in os.environ
+    if "RANK" not in os.environ:  # Without it, this plain name may mean anything.
+        numbers.pop("WORLD_SIZE", None)
+    sizes = {name: numbers[name] for name in _OTHER_SIZES if name in numbers}
+    if has_mpi:
+        least = max(ranks, default=0) + 1
+        if "PMI_PORT" in os.environ or not sizes:  # Under mpiexec, Slurm counts its helpers.
+            return Launch(least, has_mpi=True)
+        size = max(least, *sizes.values())
+        return Launch(size, has_mpi=True) if size > 1 else None
+    return next((Launch(size, name) for name, size in sizes.items() if size > 1), None)
 
 
 def disown_children() -> None:
@@ -50,17 +85,3 @@ def await_reading(output: int) -> None:
     deadline = time.monotonic() + _MOST_SECONDS_TO_READ
     while any(fcntl.ioctl(output, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
         time.sleep(0.001)
-
-
-def usable_cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
-
-
-def share_of_cores(cores: Sequence[set[int]], local_rank: int) -> int:
-    """The threads for one of a host's ranks, given the cores that each of them may use."""
-    own = cores[local_rank]
-    rivals = sum(not own.isdisjoint(other) for other in cores)
-    # Cores left over stay idle: a step is as slow as its slowest rank.
-    return max(len(own) // rivals, 1)

@@ -20,6 +20,9 @@ from dfdx_py.errors import DfdxError
 
 T = TypeVar("T")
 
+MOST_MESSAGE_BYTES = 1 << 30
+"""MPI counts in a C int."""
+
 _EAGER_SECONDS, _PATIENT_SECONDS, _NAP_SECONDS = 0.0001, 0.005, 0.0002
 _offer_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -61,8 +64,13 @@ class Job:
         """Whether this rank dropped out of a transfer. The others cannot learn that from it."""
         self.farewells: dict[int, Farewell] | None = None
         """By rank, after the last roll call."""
+        self.compared_models: set[bytes] = set()
+        """The fingerprints of those whose weights were found the same on every rank."""
+        self._process = os.getpid()
 
     def roll_call(self, op: str, value: T) -> list[T]:
+        if os.getpid() != self._process:
+            raise RankError(f"{op}: a forked child is no rank. Start it with the spawn method.")
         if self.is_cut_off or self.farewells is not None:
             raise RankError(f"{op}: an earlier error has parted the ranks. Start the job again.")
         answers = self._exchange((op, value))
@@ -88,11 +96,16 @@ class Job:
 
     def add_up(self, values: NDArray[Any]) -> None:
         """Replaces `values` with their sum over the ranks."""
-        _wait(self._ranks.Iallreduce(self.mpi.IN_PLACE, values))
+        for chunk in _chunks(values):
+            _wait(self._ranks.Iallreduce(self.mpi.IN_PLACE, chunk))
 
     def copy_first(self, content: NDArray[np.uint8]) -> None:
         """Replaces `content` with that of rank 0."""
-        _wait(self._ranks.Ibcast(content))
+        self._broadcast(content, 0)
+
+    def _broadcast(self, content: NDArray[np.uint8], root: int) -> None:
+        for chunk in _chunks(content):
+            _wait(self._ranks.Ibcast(chunk, root))
 
     def _exchange(self, answer: object) -> list[Any]:
         own = pickle.dumps(answer)
@@ -100,8 +113,19 @@ class Job:
         with self.transfer():
             _wait(self._ranks.Iallgather(length, lengths), may_be_long=True)
             content = np.empty(lengths.sum(), np.uint8)
-            _wait(self._ranks.Iallgatherv([own, self.mpi.BYTE], [content, lengths, self.mpi.BYTE]))
-            return [pickle.loads(part.data) for part in np.split(content, lengths.cumsum()[:-1])]
+            parts, byte = np.split(content, lengths.cumsum()[:-1]), self.mpi.BYTE
+            if content.size <= MOST_MESSAGE_BYTES:
+                _wait(self._ranks.Iallgatherv([own, byte], [content, lengths, byte]))
+            else:
+                parts[self.rank][:] = np.frombuffer(own, np.uint8)
+                for root, part in enumerate(parts):
+                    self._broadcast(part, root)
+            return [pickle.loads(part.data) for part in parts]
+
+
+def _chunks(flat: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    length = MOST_MESSAGE_BYTES // flat.itemsize
+    return (flat[start : start + length] for start in range(0, flat.size, length))
 
 
 def _wait(request: Any, may_be_long: bool = False) -> None:

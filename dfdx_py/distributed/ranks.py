@@ -6,51 +6,87 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 from dfdx_py import extras
 from dfdx_py.distributed import launcher
 from dfdx_py.distributed.messages import Alone, Farewell, Job, RankError
+from dfdx_py.distributed.watchdog import watching
 from dfdx_py.errors import DfdxError, MissingExtraError
 from dfdx_py.kernels.memo import memoize
+from dfdx_py.kernels.native.cores import allowance
+from dfdx_py.kernels.native.host import setting
 from dfdx_py.kernels.native.pool import use_fewer_threads
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_JOIN_SECONDS = 600
+
+_joined: Job | None = None
+
 
 def join_at_import() -> None:
-    """At once, since mpiexec waits for ever for a rank that fails before it has joined."""
-    if not launcher.descends_from_rank():
+    """At once, so that an error in the rest of the program ends the other ranks too."""
+    if launcher.descends_from_rank():
+        return
+    try:
         world()
+    except (MissingExtraError, RankError):
+        # Tasks without MPI may have no use for ranks. If they have, their first call raises this.
+        if not (launch := launcher.launch()) or launch.has_mpi:
+            raise
+
+
+def joined() -> Job | None:
+    """The job of several ranks, if this process has joined one."""
+    return _joined
 
 
 @memoize()
 def world() -> Alone | Job:
-    promised = launcher.promised_size()
-    if promised == 1 and "mpi4py.MPI" not in sys.modules:
+    global _joined
+    launch = launcher.launch()
+    if launch is None and "mpi4py.MPI" not in sys.modules:
         return Alone()
-    try:
-        mpi = extras.require("mpi4py.MPI", "mpi")
-    except RuntimeError as error:  # mpi4py is there, but finds no MPI library.
-        cause = str(error).partition("\n")[0]
-        raise MissingExtraError(f"mpi4py: {cause}. {extras.install_advice('mpi')}") from None
-    found = mpi.COMM_WORLD.Get_size()
-    if found < (promised or 1):
-        raise RankError(
-            f"the launcher started {promised} ranks, but MPI sees {found}. Use the mpiexec that "
-            f"belongs to the library that mpi4py loaded, {mpi.get_vendor()[0]}."
-        )
-    if found == 1:
+    with watching(setting("DFDX_JOIN_SECONDS", _JOIN_SECONDS, 1)) if launch else nullcontext():
+        mpi = _started_mpi(launch)
+    if mpi.COMM_WORLD.Get_size() == 1:
         return Alone()
     launcher.disown_children()
-    job = Job(mpi)
+    job = _joined = Job(mpi)
     _end_together(job)
-    cores = job.host.allgather(launcher.usable_cores())
+    others = job.host.allgather(allowance())
+    own = others.pop(job.local_rank)
     if not os.environ.get("DFDX_NUM_THREADS", "").strip():
-        use_fewer_threads(launcher.share_of_cores(cores, job.local_rank))
+        use_fewer_threads(own.threads(others))
     return job
+
+
+def _started_mpi(launch: launcher.Launch | None) -> Any:
+    """mpi4py's MPI, once it has connected every task that the launcher started."""
+    apart = ""
+    if launch and not launch.has_mpi:
+        apart = (
+            f"{launch.variable} says that {launch.size} tasks were started, but MPI does not "
+            f"connect them, so each would train alone. {launch.advice()}"
+        )
+    try:
+        mpi = extras.require("mpi4py.MPI", "mpi")
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{apart} Also, {error}" if apart else str(error)) from None
+    except RuntimeError as error:  # mpi4py is there, but finds no MPI library.
+        cause = str(error).partition("\n")[0]
+        message = f"{apart} mpi4py: {cause}. {extras.install_advice('mpi')}"
+        raise MissingExtraError(message.lstrip()) from None
+    if launch and (found := mpi.COMM_WORLD.Get_size()) < launch.size:
+        raise RankError(
+            apart
+            or f"the launcher started {launch.size} ranks, but MPI sees {found}. Use the mpiexec "
+            f"that belongs to the library that mpi4py loaded, {mpi.get_vendor()[0]}."
+        )
+    return mpi
 
 
 def _end_together(job: Job) -> None:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sized
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from types import NoneType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dfdx_py.data import DataLoader, Subset
+from dfdx_py.data import DataLoader, Subset, TensorDataset
 from dfdx_py.data.order import Rows
 from dfdx_py.distributed.messages import Job, require_same
 from dfdx_py.distributed.ranks import world
 from dfdx_py.distributed.replicas import separate_streams
 from dfdx_py.errors import DTypeError
+from dfdx_py.tensor import Tensor
+from dfdx_py.tensor.ops.creation import holds_numbers
+
+_LISTED = list, tuple, np.ndarray
+_COMPARED_SAMPLES, _COMPARED_VALUES = 8, 256
+_SAMPLER_ADVICE = "Seed the batch_sampler alike on every rank; shard divides its batches."
 
 
 class Shards:
@@ -30,17 +39,26 @@ class Shards:
         if isinstance(job, Job):
             self._agree(job)
             separate_streams(job, "shard")
-        return (self._part(rows, job.rank, job.size) for rows in self._loader._pass())
+        batches = self._loader._pass()
+        if isinstance(job, Job) and not isinstance(
+            self._loader._batch_sampler, (*_LISTED, NoneType)
+        ):
+            batches = _compared(job, batches)
+        return (self._part(rows, job.rank, job.size) for rows in batches)
 
     def _agree(self, job: Job) -> None:
         state, sampler = self._loader.state_dict(), self._loader._batch_sampler
         seed = state.pop("seed")
         state["sampled"] = len(sampler) if isinstance(sampler, Sized) else None
-        answer = seed, state, _chosen_samples(self._loader.dataset)
-        seeds, states, subsets = zip(*job.roll_call("shard", answer), strict=True)
+        listed = _checksum(sampler) if isinstance(sampler, _LISTED) else None
+        answer = seed, state, listed, *_data_summary(self._loader.dataset)
+        seeds, states, batches, subsets, data = zip(*job.roll_call("shard", answer), strict=True)
         advice = "Give every rank the whole data set, with the same options and epoch."
         require_same("shard", "loaders", states, advice)
         require_same("shard", "subsets of the data", subsets, "Give random_split a seed.")
+        alike = [_is_close(data[0], each) for each in data]
+        require_same("shard", "data", alike, "Give every rank the whole data set to divide.")
+        require_same("shard", "batches", batches, _SAMPLER_ADVICE)
         self._loader._seed = seeds[0]
 
     def _part(self, rows: Rows, rank: int, size: int) -> tuple[Any, int]:
@@ -66,9 +84,37 @@ def shard(loader: DataLoader) -> Shards:
     return Shards(loader)
 
 
-def _chosen_samples(dataset: object) -> bytes:
-    digest = hashlib.sha256()
+def _compared(job: Job, batches: Iterator[Rows]) -> Iterator[Rows]:
+    """One by one, since a sampler may be endless or depend on the steps before."""
+    for rows in itertools.chain(batches, [None]):
+        own = None if rows is None else _checksum([rows])
+        require_same("shard", "batches", job.roll_call("shard", own), _SAMPLER_ADVICE)
+        if rows is not None:
+            yield rows
+
+
+def _data_summary(dataset: object) -> tuple[bytes, NDArray[np.float64]]:
+    """A checksum of the indices of subsets, and a few values if reading them runs no user code."""
+    indices, values = [], [np.empty(0)]
     while isinstance(dataset, Subset):
-        digest.update(dataset.indices.tobytes())
+        indices.append(dataset.indices)
         dataset = dataset.dataset
+    for column in dataset.tensors if isinstance(dataset, TensorDataset) else ():
+        if isinstance(column, Tensor) or (isinstance(column, np.ndarray) and holds_numbers(column)):
+            rows = column[:: len(column) // _COMPARED_SAMPLES or 1]
+            flat = np.ravel(rows.numpy() if isinstance(rows, Tensor) else rows)
+            values.append(flat[:: flat.size // _COMPARED_VALUES | 1].astype(np.float64))
+    return _checksum(indices), np.concatenate(values)
+
+
+@np.errstate(all="ignore")
+def _is_close(first: NDArray[np.float64], second: NDArray[np.float64]) -> bool:
+    """Values that each host has computed may differ in their last bits."""
+    return first.shape == second.shape and np.allclose(first, second, 1e-2, 1e-4, equal_nan=True)
+
+
+def _checksum(arrays: Iterable[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for values in map(np.asarray, arrays):
+        digest.update(str(values.shape).encode() + values.tobytes())
     return digest.digest()

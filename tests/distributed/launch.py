@@ -22,7 +22,7 @@ def started(size, *arguments):
     """`python arguments` on `size` ranks, none of which outlives the block."""
     command = [MPIEXEC, "-n", size, sys.executable, "-W", "error", *arguments]
     # Ranks choose their own threads, and need not each compile the package's source again.
-    unwanted = "DFDX_NUM_THREADS", "PYTHONDONTWRITEBYTECODE"
+    unwanted = "DFDX_NUM_THREADS", "OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE"
     environment = {key: value for key, value in os.environ.items() if key not in unwanted}
     with subprocess.Popen(
         [str(word) for word in command],

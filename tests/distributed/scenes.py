@@ -3,17 +3,19 @@
 Starting ranks is slow, so one job plays every scene, and each rank leaves its findings in FOLDER.
 """
 
+import os
 import pickle
 import pkgutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import dfdx_py as dx
 from dfdx_py import distributed, f16, f64, nn, optim, precision
 from dfdx_py.data import DataLoader, TensorDataset, random_split
-from dfdx_py.distributed import buckets
+from dfdx_py.distributed import buckets, messages
 from dfdx_py.dtypes import parse_dtype
 from dfdx_py.errors import DfdxError
 from dfdx_py.nn import functional as F
@@ -166,6 +168,40 @@ def talk(device, folder):
     )
 
 
+class Narrow:
+    """A communicator whose counts overflow early."""
+
+    def __init__(self, ranks, most_bytes):
+        self.ranks, self.most_bytes = ranks, most_bytes
+
+    def __getattr__(self, name):
+        def checked(*arguments):
+            for each in arguments:
+                if isinstance(values := each[0] if isinstance(each, list) else each, np.ndarray):
+                    assert values.nbytes <= self.most_bytes, name
+            return getattr(self.ranks, name)(*arguments)
+
+        return checked
+
+
+def long_messages(device):
+    model, job = Weights(f64, device, 21), distributed.ranks.world()
+    model.table = nn.Buffer(dx.array(np.arange(150, dtype=np.uint8) + RANK, device=device))
+    with (
+        patch.object(messages, "MOST_MESSAGE_BYTES", 64, create=True),
+        patch.object(job, "_ranks", Narrow(job._ranks, 64)),
+    ):
+        distributed.broadcast(model)
+        table = model.table.tolist()
+        grads = model.averaged(1, dx.array(np.arange(21.0) * RANK, device=device))
+        return table, grads[model.all[0]].tolist(), distributed.gather(str(RANK) * 100)
+
+
+def sampled(device):
+    loader = DataLoader(np.arange(9), batch_sampler=iter([[8, 7, 6], [0, 1, 2]]), device=device)
+    return [batch.tolist() for batch, _ in distributed.shard(loader)]
+
+
 def disagreements(device):
     dx.manual_seed(RANK)
     model, (half, _) = Weights(f64, device, RANK + 1), random_split(range(40), [20, 20])
@@ -174,10 +210,21 @@ def disagreements(device):
         failure(model.averaged, 1, 1),
         failure(iter, distributed.shard(DataLoader(range(5 + RANK)))),
         failure(iter, distributed.shard(DataLoader(half))),
+        failure(distributed.average, dx.Gradients(), nn.Linear(3, 5, device=device), 1),
+        failure(iter, distributed.shard(DataLoader(TensorDataset(X[RANK::3])))),
+        failure(iter, distributed.shard(DataLoader(X, batch_sampler=[[0, 1], [2, 3 + RANK]]))),
+        failure(list, distributed.shard(DataLoader(X, batch_sampler=iter([[0], [RANK]])))),
+        failure(list, distributed.shard(DataLoader(X, batch_sampler=iter([[0]] * (1 + RANK))))),
+        as_forked_child(failure, distributed.gather, 0),
         # Last, since the ranks cannot go on after it.
         failure(distributed.once if RANK == 1 else distributed.gather, int),
         failure(distributed.gather, 0),
     ]
+
+
+def as_forked_child(function, *arguments):
+    with patch.object(os, "getpid", return_value=os.getpid() + 1):
+        return function(*arguments)
 
 
 def opened(name):
@@ -195,6 +242,7 @@ def main(folder, name, *dtypes):
     device = opened(name)
     folder, plain = Path(folder), (training, shards, missing, overflow, buffers, dropout)
     found = {scene.__name__: scene(device) for scene in plain}
+    found["long messages"], found["sampled"] = long_messages(device), sampled(device)
     found["rounding"] = {name: rounding(parse_dtype(name), device) for name in dtypes}
     found["resuming"], found["talk"] = resuming(device, folder), talk(device, folder)
     found["threads"] = dx.kernels.native.host.threads()

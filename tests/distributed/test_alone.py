@@ -14,6 +14,7 @@ from dfdx_py.data import DataLoader
 from dfdx_py.distributed import buckets, launcher
 from dfdx_py.distributed.messages import Farewell
 from dfdx_py.errors import ArgumentError, DTypeError
+from dfdx_py.kernels.native.cores import Allowance
 
 
 def test_one_process_is_a_job_of_one_rank(dtype, device):
@@ -75,32 +76,47 @@ def test_buckets_are_bounded_and_of_one_kind(monkeypatch):
     ],
 )
 def test_ranks_share_the_cores_that_they_have_in_common(cores, shares):
-    sets = [set(each) for each in cores]
-    assert [launcher.share_of_cores(sets, rank) for rank in range(len(sets))] == shares
+    assert threads_of([Allowance(set(each), {}) for each in cores]) == shares
+
+
+def threads_of(ranks):
+    return [own.threads(ranks[:at] + ranks[at + 1 :]) for at, own in enumerate(ranks)]
+
+
+def test_ranks_share_the_quotas_that_they_have_in_common():
+    quotas = [{"job": 12, "first": 2}, {"job": 12}, {"job": 12}, {"other": 5}]
+    assert threads_of([Allowance(set(range(64)), each) for each in quotas]) == [2, 4, 4, 5]
 
 
 @pytest.mark.parametrize(
     ("variables", "size"),
     [
-        ({}, 1),
+        ({}, None),
         ({"PMI_SIZE": "3", "PMI_RANK": "0"}, 3),
         ({"OMPI_COMM_WORLD_SIZE": "4", "PMIX_RANK": "1"}, 4),
-        ({"PMIX_RANK": "0"}, None),
-        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "1"}, 1),
-        ({"SLURM_STEP_NUM_TASKS": "8"}, 1),
+        ({"PMIX_RANK": "0"}, 1),
+        ({"PMIX_RANK": "2"}, 3),
+        ({"PALS_RANKID": "1"}, 2),
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "4"}, 4),
+        ({"PMI_SIZE": "1", "SLURM_STEP_NUM_TASKS": "4"}, None),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),  # The script of sbatch itself.
+        ({"WORLD_SIZE": "2", "RANK": "0", "SLURM_STEP_NUM_TASKS": "1"}, 2),
+        ({"WORLD_SIZE": "2"}, None),
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "8"}, 8),
     ],
 )
 def test_launchers_are_known_by_their_variables(monkeypatch, variables, size):
     monkeypatch.setattr(os, "environ", variables)
-    assert launcher.promised_size() == size
+    assert (launcher.launch() or [None])[0] == size
 
 
 def test_a_program_that_a_rank_starts_is_alone_unless_it_is_launched_anew(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PMI_SIZE": "3"})
     launcher.disown_children()
-    assert launcher.promised_size() == 1
+    assert launcher.launch() is None
     monkeypatch.setattr(os, "getpgrp", lambda: -1, raising=False)
-    assert launcher.promised_size() == 3
+    assert launcher.launch().size == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks a pipe's writing end what it holds")
@@ -155,3 +171,25 @@ for mpi in None, Mock(**{"COMM_WORLD.Get_size": lambda: 1, "get_vendor": lambda:
     assert "pip install" in missing
     assert "[mpi]" in missing
     assert "the launcher started 2 ranks, but MPI sees 1" in foreign
+
+
+@pytest.mark.parametrize(
+    ("variables", "setup", "advice"),
+    [
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, "", "srun --mpi=pmi2"),
+        ({"WORLD_SIZE": "4", "RANK": "3"}, "sys.modules['mpi4py'] = None", "in place of torchrun"),
+    ],
+    ids=["srun", "torchrun, without the extra"],
+)
+def test_tasks_that_mpi_does_not_connect_do_not_train_alone(variables, setup, advice):
+    code = f"""
+import sys
+{setup}
+from dfdx_py.cli import main
+print(main(["train", "--epochs", "1", "--device", "numpy"]), main(["--help"]))
+"""
+    done = python(code, **variables)
+    (line,) = done.stderr.splitlines()
+    assert done.stdout.splitlines()[-1] == "1 0"
+    for words in ("4 tasks were started", advice, f"env -u {next(iter(variables))}"):
+        assert words in line

@@ -38,7 +38,7 @@ def test_three_ranks_train_the_model_of_one_process(train, tmp_path, capsys):
 def test_ctrl_c_saves_the_job_resumes_exactly_and_a_ranks_error_is_one_line(
     train, tmp_path, capsys
 ):
-    train, file = (*train, "--dtype", "bf16"), tmp_path / "run"
+    train, file = (*train, "--dtype", "f16"), tmp_path / "run"
     with started(2, *FAULTY, 1, 7, "await_ctrl_c()", *train, "--checkpoint", file) as job:
         assert job.stderr.readline() == "ready\n"
         job.send_signal(signal.SIGINT)

@@ -53,3 +53,24 @@ distributed.gather(0)
     outcome = mpiexec(2, "-c", program)
     assert outcome.status != 0
     assert "gather: an earlier error has parted the ranks" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "words"),
+    [
+        ("import a_missing_module", 600, "1 of the 2 ranks on this host ended before importing"),
+        ("threading.Event().wait()", 1, "after 1 seconds"),  # As for a rank on another host.
+    ],
+    ids=["fails", "never comes"],
+)
+def test_the_job_ends_if_a_rank_does_not_join(monkeypatch, fault, seconds, words):
+    monkeypatch.setenv("DFDX_JOIN_SECONDS", str(seconds))
+    program = f"""
+import os, threading
+if os.environ["PMI_RANK"] == "1":
+    {fault}
+from dfdx_py import distributed
+"""
+    outcome = mpiexec(2, "-c", program)
+    assert outcome.status != 0
+    assert words in outcome.err

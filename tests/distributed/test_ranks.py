@@ -4,7 +4,6 @@ Under `--device cuda-sim` the ranks use the two GPUs of the simulator, and no re
 """
 
 import functools
-import os
 import pickle
 from fractions import Fraction
 
@@ -13,6 +12,7 @@ import pytest
 
 import dfdx_py as dx
 from dfdx_py import f64, nn
+from dfdx_py.kernels.native.cores import allowance
 from tests.conftest import MATRIX
 from tests.distributed.launch import mpiexec, needs_mpi
 from tests.distributed.scenes import Run, X
@@ -130,8 +130,20 @@ def test_gather_and_once(found, size):
         assert failed.startswith("FileNotFoundError")
 
 
+def test_long_messages_travel_in_chunks(found, size):
+    for table, mean, gathered in found("long messages"):
+        assert table == list(range(150))
+        np.testing.assert_allclose(mean, np.arange(21) * (size - 1) / 2, rtol=1e-15)
+        assert gathered == [str(rank) * 100 for rank in range(size)]
+
+
+def test_a_sampler_that_is_no_list_is_shared_out(found):
+    batches = zip(*found("sampled"), strict=True)
+    assert [np.concatenate(parts).tolist() for parts in batches] == [[8, 7, 6], [0, 1, 2]]
+
+
 def test_ranks_share_the_cores(found, size):
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = allowance().threads([])
     assert found("threads") == [max(cores // size, 1)] * size
 
 
@@ -141,6 +153,10 @@ def test_every_rank_learns_what_they_disagree_on(found):
         "average: ranks 0 and 1 have different models",
         "shard: ranks 0 and 1 have different loaders",
         "Give random_split a seed",
+        "different weights. Call distributed.broadcast",
+        "different data. Give every rank the whole data set",
+        *["different batches. Seed the batch_sampler alike"] * 3,
+        "a forked child is no rank",
         "rank 0 called gather while rank 1 called once",
         "an earlier error has parted the ranks",
     ]
