@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -17,11 +18,13 @@ from dfdx_py.cli.options import path_option
 from dfdx_py.cli.port import port
 from dfdx_py.cli.ranks import own_device
 from dfdx_py.cli.training import Experiment, Result
-from dfdx_py.data import Scaling, load, load_digits
+from dfdx_py.data import Scaling, Splits, load, load_digits
+from dfdx_py.data.stored import UnusedDataWarning
 from dfdx_py.distributed.messages import require_same
 from dfdx_py.dtypes import FLOATS, Float, parse_dtype
 from dfdx_py.errors import DeviceError, DTypeError
 from dfdx_py.kernels.devices import DEVICES
+from dfdx_py.text import printable
 
 app = typer.Typer(
     help="Train networks in f64, f32, bf16 or f16, and port them from one to another.",
@@ -51,6 +54,7 @@ def train(
     json: Annotated[bool, Option("--json", help="Print one line of JSON for each run.")] = False,
 ) -> None:
     """Train a classifier, and report its loss, test accuracy and time."""
+    ranks = distributed.size()
     network_name, dtypes, target = _network_name(model), _dtypes(dtype), own_device(device)
     if not (math.isfinite(lr) and lr > 0):
         raise typer.BadParameter(f"{lr} is not a finite number above 0.", param_hint="'--lr'")
@@ -66,12 +70,12 @@ def train(
         else {}
     )
 
-    dataset = load(source) if source else load_digits()
+    dataset = _loaded(source) if source else load_digits()
     scaling = Scaling.fit(dataset.train.inputs)
     experiment = Experiment(
         network_name, dataset, scaling, target, epochs, batch_size, lr, seed, checkpoints, resume
     )
-    if distributed.size() > 1:
+    if ranks > 1:
         settings = distributed.gather(experiment.settings)
         require_same("train", "options or data", settings, "Give every host the same files.")
     if not json:
@@ -109,6 +113,20 @@ def devices() -> None:
         display.show_device(name, lines)
 
 
+def _loaded(source: Path) -> Splits:
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UnusedDataWarning)
+        dataset = load(source)
+    for note in notes:
+        _warn(str(note.message))
+    return dataset
+
+
+def _warn(message: str) -> None:
+    if distributed.rank() == 0:
+        print(f"dfdx: warning: {printable(message)}", file=sys.stderr)
+
+
 def _file_option(option: str, given: str | None) -> Path | None:
     if given and given.endswith(("/", os.sep)):
         raise typer.BadParameter(f"{given} is a folder. Name a file.", param_hint=repr(option))
@@ -142,5 +160,4 @@ def _report_divergence(results: list[Result], was_to_save: bool) -> None:
     message = f"training diverged to NaN or infinity in {diverged}{withheld}. Try a lower --lr."
     if was_to_save:
         raise typer.TyperException(message)
-    if distributed.rank() == 0:
-        print(f"dfdx: warning: {message}", file=sys.stderr)
+    _warn(message)

@@ -11,6 +11,7 @@ import dfdx_py as dx
 from dfdx_py import Device, distributed, f64
 from dfdx_py.cli.signals import Stopped
 from dfdx_py.optim.checkpoints import Part
+from dfdx_py.precision.scaler import LossScaler
 
 SECONDS_BETWEEN_SAVES = 60
 
@@ -18,12 +19,13 @@ SECONDS_BETWEEN_SAVES = 60
 class Position:
     """How far a run has come. The rate and the next batch follow from `steps`."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, scaler: LossScaler | None) -> None:
         self.steps = 0
         self.mean_loss: float | None = None
         """Over the last whole epoch."""
         self.loss_sum = dx.zeros((), dtype=f64, device=device)
         """This rank's, in this epoch. It stays on the device, so that no step waits for it."""
+        self.scaler = scaler
 
     def end_epoch(self, samples: int) -> None:
         self.mean_loss = sum(distributed.gather(float(self.loss_sum))) / samples
@@ -58,6 +60,8 @@ class Keeper:
         position, stored = self._position, self._stored
         position.steps, position.mean_loss = stored["steps"], stored["mean_loss"]
         position.loss_sum = dx.full_like(position.loss_sum, stored["loss_sums"][distributed.rank()])
+        if position.scaler and "scaler" in stored:
+            position.scaler.load_state_dict(stored["scaler"])
 
     def after_step(self, ends_epoch: bool) -> None:
         signal, advice = max(self._signals, default=0), ""
@@ -75,5 +79,7 @@ class Keeper:
         position = self._position
         sums = distributed.gather(float(position.loss_sum))
         self._stored.update(steps=position.steps, mean_loss=position.mean_loss, loss_sums=sums)
+        if position.scaler:
+            self._stored["scaler"] = position.scaler.state_dict()
         checkpoint.save()
         self._saved_at = time.monotonic()

@@ -6,6 +6,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,18 +15,22 @@ from typing import Any
 import numpy as np
 
 import dfdx_py as dx
-from dfdx_py import Device, Float, distributed, f64, nn, optim
+from dfdx_py import Device, Float, Gradients, Tensor, distributed, f16, f64, nn, optim
 from dfdx_py.cli import signals
 from dfdx_py.cli.networks import NETWORKS, ImageShape
 from dfdx_py.cli.resuming import Keeper, Position
 from dfdx_py.data import DataLoader, Scaling, Split, Splits, TensorDataset
 from dfdx_py.data.order import Rows, shuffled_order
 from dfdx_py.distributed.shards import Shards
+from dfdx_py.errors import GradientError
 from dfdx_py.nn import functional as F
+from dfdx_py.precision.scaler import LossScaler
 
 Network = nn.Sequential[Any, Any]
 OnStep = Callable[[float, int, float | None], None]
 """Takes the share of steps done, the epoch from 1, and the loss of the epoch before."""
+
+_STEPS_BEFORE_GROWTH = 200  # A scale that is too large costs one more backward pass, and no step.
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,8 @@ class Experiment:
 
     def _fit(self, network: Network, received: list[int], on_step: OnStep) -> float:
         dtype, train = network.dtype, self.dataset.train
-        optimizer, at = optim.Adam(network.parameters(), lr=self.lr), Position(self.device)
+        scaler = LossScaler(growth_interval=_STEPS_BEFORE_GROWTH) if dtype is f16 else None
+        optimizer, at = optim.Adam(network.parameters(), lr=self.lr), Position(self.device, scaler)
         file = self.checkpoints.get(dtype)
         settings = {"--dtype": dtype.name, **self.settings} if file else {}
         keeper = Keeper(file, at, received, settings, model=network, optimizer=optimizer)
@@ -117,12 +123,10 @@ class Experiment:
             for (inputs, labels), count in self._shards(train, batches, dtype):
                 optimizer.lr = self.lr * (1 - at.steps / steps)
                 loss = F.cross_entropy(network(inputs), labels)
-                grads = loss.backward()
-                if distributed.size() > 1:
-                    grads = distributed.average(grads, network, count)
+                grads, loss = _gradients(loss, network, count, scaler), loss.detach()
                 optimizer.step(grads)
                 if count:
-                    at.loss_sum += loss.detach().to(f64) * count
+                    at.loss_sum += loss.to(f64) * count
                 at.steps += 1
                 on_step(at.steps / steps, epoch + 1, at.mean_loss)
                 if ends_epoch := at.steps % in_epoch == 0:
@@ -140,3 +144,16 @@ class Experiment:
                 # argmax picks a NaN, which would be right by luck for its class.
                 correct += ((logits.argmax(1) == labels) & dx.isfinite(logits.max(1))).sum()
         return sum(distributed.gather(int(correct))) / len(test.labels)
+
+
+def _gradients(loss: Tensor, network: Network, count: int, scaler: LossScaler | None) -> Gradients:
+    """Of the whole batch. A scaled pass that overflows on any rank is repeated on all."""
+    while True:
+        grads = scaler.backward(loss, retain_graph=True) if scaler else loss.backward()
+        if distributed.size() > 1:
+            grads = distributed.average(grads, network, count)
+        # If no scale gives finite gradients, the run has diverged, and its result says so.
+        with suppress(GradientError):
+            if scaler and not scaler.update(grads):
+                continue
+        return grads

@@ -9,29 +9,36 @@ from pathlib import Path
 
 import numpy as np
 
-from dfdx_py.data.stored import Pair, Stored, check_shape
+from dfdx_py.data.stored import TEST, TRAIN, VALIDATION, Pair, Stored, check_shape, report_unused
 from dfdx_py.errors import FileFormatError
 from dfdx_py.io import raw
 
 _DTYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
+_PARTS = {"train": TRAIN, "t10k": TEST, "val": VALIDATION}
 _NAME = re.compile(
-    r"""
-    (?!\.)(.*[-_.])?  # A data set's name, but not the hidden twin that macOS adds.
-    (?P<part>train|t10k|test)[-_.](?P<role>images|labels)
+    rf"""
+    (.*[-_.])?  # A data set's name.
+    (?P<part>{TRAIN}|{TEST}|{VALIDATION})[-_.](?P<role>images|labels)
     ([-_.]idx\d?([-_.][a-z]+)?)?(\.gz)?
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_ANY_IDX = re.compile(r"(?!.*\.(md5|sha\d*|txt)$).*(idx\d|ubyte|\.idx)", re.IGNORECASE)
 
 
 def read_folder(folder: Path) -> tuple[Pair, Pair | None]:
     """The training files, and the test files if there are any."""
     copies: dict[tuple[str, str], list[Path]] = {}
+    unknown = []
     for path in sorted(folder.iterdir()):
-        if (name := _NAME.fullmatch(path.name)) and not path.is_dir():
-            part = "train" if name["part"].lower() == "train" else "t10k"
+        if path.name.startswith(".") or path.is_dir():  # Such as the twin that macOS adds.
+            continue
+        if name := _NAME.fullmatch(path.name):
+            part = next(key for key in _PARTS if name["part"].lower() in _PARTS[key].split("|"))
             copies.setdefault((part, name["role"].lower()), []).append(path)
+        elif _ANY_IDX.match(path.name):
+            unknown.append(path)
 
     def pair(part: str) -> Pair:
         for role, axes in (("images", 3), ("labels", 1)):
@@ -40,9 +47,19 @@ def read_folder(folder: Path) -> tuple[Pair, Pair | None]:
                     f"{folder}: the folder has no file like {part}-{role}-idx{axes}-ubyte, "
                     "gzipped or not. Give the folder that holds the IDX files, or an .npz file."
                 )
-        return _read_copies(copies[part, "images"]), _read_copies(copies[part, "labels"])
+        return _read_copies(copies.pop((part, "images"))), _read_copies(
+            copies.pop((part, "labels"))
+        )
 
-    return pair("train"), pair("t10k") if any(part == "t10k" for part, _ in copies) else None
+    train, parts = pair("train"), {part for part, _ in copies}
+    test = next((pair(part) for part in ("t10k", "val") if part in parts), None)
+    if unknown and test is None:
+        raise FileFormatError(
+            f"{folder}: there is no test set by name, but {unknown[0].name} may be part of one. "
+            "Name those files like t10k-images-idx3-ubyte, or move them away."
+        )
+    report_unused(folder, [path.name for paths in (*copies.values(), unknown) for path in paths])
+    return train, test
 
 
 def _read_copies(paths: list[Path]) -> Stored:

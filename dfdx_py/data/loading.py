@@ -15,7 +15,8 @@ from dfdx_py.data.stored import Stored
 def load(path: str | os.PathLike[str]) -> Splits:
     """A folder of MNIST-style IDX files, gzipped or not, or an .npz file.
 
-    If it has no test set, a fixed fifth of each class becomes one. Nothing is unpickled.
+    If it has no test set, a fixed fifth of each class becomes one. Nothing is unpickled. What
+    could be more samples under another name is an error, and a warning names all else that is left.
     """
     source = Path(path)
     return assemble(*read_folder(source)) if source.is_dir() else assemble(*read_archive(source))

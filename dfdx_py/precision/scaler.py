@@ -40,14 +40,17 @@ class LossScaler:
         self.skipped_steps = self._good_steps = 0
         """How many steps were skipped so far."""
 
-    def backward(self, loss: Tensor, *, into: Gradients | None = None) -> Gradients:
+    def backward(
+        self, loss: Tensor, *, into: Gradients | None = None, retain_graph: bool = False
+    ) -> Gradients:
         """The gradients of the loss, found at the present scale and divided by it again.
 
         They are ready to be clipped, and reach an optimizer in f32. `into` adds them to others.
+        With `retain_graph`, a pass that overflowed can be repeated at the lower scale.
         """
         with observed_by(()), recording(True):
             scaled = widen(checks.floating(_NAME, loss, "the loss")) * self.scale
-            grads = scaled.backward().map(lambda grad: grad / self.scale)
+            grads = scaled.backward(retain_graph=retain_graph).map(lambda grad: grad / self.scale)
         if into is None:
             return grads
         if not isinstance(into, Gradients):

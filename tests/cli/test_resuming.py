@@ -1,5 +1,6 @@
 """`--checkpoint` and `--resume`. tests/distributed has them under mpiexec."""
 
+import functools
 import itertools
 import signal
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 import dfdx_py as dx
 from dfdx_py import optim
-from dfdx_py.cli import resuming
+from dfdx_py.cli import resuming, training
 from tests.data.files import ARRAYS, X_TRAIN, write_idx, write_npz
 
 
@@ -66,6 +67,27 @@ def test_an_interrupted_run_resumes_to_the_same_bits(kept, train, at_step, file,
     taken = at_step()
     assert figures(kept(*options, resumed, "--resume")) == expected
     assert (len(taken), bits(resumed)) == (2, bits(whole))
+
+
+def test_the_loss_scale_resumes(kept, at_step, file, monkeypatch):
+    monkeypatch.setattr(training, "LossScaler", functools.partial(training.LossScaler, 4.0))
+    monkeypatch.setattr(training, "_STEPS_BEFORE_GROWTH", 3)
+    options = "--dtype", "f16", "--json"
+    expected = figures(kept(*options, "--checkpoint", file.with_name("whole")))
+    at_step(4, ctrl_c)
+    assert kept(*options).status == 130
+    at_step()
+    assert figures(kept(*options, "--resume")) == expected
+    assert bits(file) == bits(file.with_name("whole"))
+
+
+def test_an_f16_checkpoint_without_a_loss_scale_resumes(kept, at_step, file, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "LossScaler", lambda **_: None)
+        at_step(4, ctrl_c)
+        assert kept("--dtype", "f16").status == 130
+    taken = at_step()
+    assert (kept("--dtype", "f16", "--resume").status, len(taken)) == (0, 2)
 
 
 def test_a_run_can_stop_at_every_step_and_ends_in_the_same_state(kept, at_step, file):

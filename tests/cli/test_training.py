@@ -1,3 +1,4 @@
+import functools
 import math
 import re
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 import dfdx_py as dx
-from dfdx_py.cli import networks
+from dfdx_py.cli import networks, training
 from dfdx_py.data import Scaling
 from dfdx_py.dtypes import FLOATS
 from tests.data.files import ARRAYS, X_TRAIN, Y_TRAIN, write_idx, write_npz
@@ -141,3 +142,40 @@ def test_usual_spellings(train):
     for spelling, name in {"FP16": "f16", "bfloat16": "bf16", "double": "f64"}.items():
         outcome = train("--dtype", spelling, "--device", "NumPy", "--model", "MLP", "--json")
         assert outcome.runs[0]["dtype"] == name
+
+
+def test_unused_arrays_are_named(train, tmp_path):
+    outcome = train("--data", write_npz(tmp_path, **ARRAYS, weights=np.ones(30)), "--json")
+    assert (outcome.status, len(outcome.runs)) == (0, 1)
+    assert re.fullmatch(r"dfdx: warning: .*set.npz: not used .*: 'weights'.\n", outcome.err)
+
+
+def first_gradients(train, monkeypatch, *options):
+    steps = []
+
+    def note(optimizer, grads):
+        steps.append([])
+        grads.map(lambda grad: steps[-1].append(grad.numpy().ravel()) or grad)
+
+    monkeypatch.setattr(dx.optim.Adam, "step", note)
+    figures(train("--model", "mlp", "--json", *options))
+    (step,) = steps
+    return step
+
+
+def test_f16_keeps_the_small_gradients_of_many_classes_and_samples(train, monkeypatch, tmp_path):
+    # A wrong class has a gradient of 1 / (4,000 x 10,000), which f16 rounds to 0.
+    rows = np.random.default_rng(0).normal(size=(4000, 2))
+    labels = np.arange(4000) % 2 * 9999
+    data = write_npz(tmp_path, x=rows, y=labels, x_test=rows[:2], y_test=labels[:2])
+    options = "--data", data, "--batch-size", 4000, "--device", "cpu", "--dtype", "f16"
+    (bias,) = (grad for grad in first_gradients(train, monkeypatch, *options) if grad.size == 10**4)
+    # For a class with no sample it is the mean probability, and those add up to nearly 1.
+    assert bias[1:-1].sum() == pytest.approx(1, abs=1e-3)
+
+
+def test_an_f16_step_that_overflows_is_repeated_at_a_lower_scale(train, monkeypatch):
+    exact = np.concatenate(first_gradients(train, monkeypatch, "--dtype", "f64"))
+    monkeypatch.setattr(training, "LossScaler", functools.partial(training.LossScaler, 2.0**20))
+    found = np.concatenate(first_gradients(train, monkeypatch, "--dtype", "f16"))
+    assert np.linalg.norm(found - exact) < 0.05 * np.linalg.norm(exact)

@@ -33,6 +33,7 @@ GOOD = idx_bytes(X_TRAIN)
         [name.replace("-", "_") for name in GZIPPED],
         [name.upper() for name in IDX_NAMES],
         ["emnist-digits-" + name.replace("t10k", "test") for name in GZIPPED],
+        [name.replace("t10k", "eval") for name in IDX_NAMES],
         ["train-images.idx", "train-labels.idx", "test-images", "test-labels.gz"],
     ],
     ids=lambda names: names[0],
@@ -47,6 +48,14 @@ def test_unpacked_copies_and_clutter_change_nothing(tmp_path):
         (tmp_path / name).write_text("other")
     (tmp_path / "train-images.idx3-ubyte").mkdir()
     assert_is_the_sample_set(data.load(tmp_path))
+
+
+def test_idx_files_of_an_unknown_part_are_refused_or_named(tmp_path):
+    write_idx(tmp_path, [name.replace("t10k", "other") for name in IDX_NAMES])
+    with pytest.raises(FileFormatError, match="no test set by name, but other-images-idx3-ubyte"):
+        data.load(tmp_path)
+    with pytest.warns(UserWarning, match="not used .*'other-images-idx3-ubyte', 'other-labels"):
+        assert_is_the_sample_set(data.load(write_idx(tmp_path)))
 
 
 def test_content_decides_whether_a_file_is_gzipped(tmp_path):

@@ -33,6 +33,10 @@ def load_changed(folder, inputs=np.asarray, labels=np.asarray, **extra):
         "train_data train_targets test_data test_targets",
         "x_train y_train x_val y_val",
         "x y x_test y_test",
+        "x_train y_train x_eval y_eval",
+        "x_train y_train devX devY",
+        "X_tr y_tr X_te y_te",
+        "images labels holdout_images holdout_labels",
     ],
 )
 def test_usual_keys(tmp_path, keys):
@@ -43,7 +47,34 @@ def test_usual_keys(tmp_path, keys):
 def test_compressed_with_other_arrays_beside(tmp_path):
     others = {"x_val": X_TRAIN[:4], "y_val": Y_TRAIN[:4], "notes": np.array([{}], dtype=object)}
     np.savez_compressed(tmp_path / "set.npz", **ARRAYS, **others, data=X_TRAIN.reshape(30, -1))
-    assert_is_the_sample_set(data.load(tmp_path / "set.npz"))
+    with pytest.warns(UserWarning, match="not used .*: 'x_val', 'y_val', 'notes', 'data'"):
+        assert_is_the_sample_set(data.load(tmp_path / "set.npz"))
+
+
+def test_arrays_that_hold_no_samples_are_named_and_do_not_stop_the_split(tmp_path):
+    others = {"target_names": ["a", "b", "c"], "mean": X_TRAIN[:1], "data": X_TRAIN.reshape(30, -1)}
+    with pytest.warns(UserWarning, match="'target_names', 'mean', 'data'"):
+        dataset = data.load(write_npz(tmp_path, images=X_TRAIN, target=Y_TRAIN, **others))
+    assert len(dataset.test.labels) == 6
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ({"x_other": X_TEST, "y_other": Y_TRAIN[:9]}, "'x_other' looks like more samples"),
+        ({"Xt": X_TEST.reshape(9, -1), "yt": Y_TRAIN[:9]}, "'Xt' looks like more samples"),
+        ({"query": X_TEST[:, 1:]}, "'query' looks like more samples"),
+        ({"data": X_TRAIN[::-1]}, "'data' looks like more samples"),
+        (ARRAYS | {"x_train2": X_TRAIN[:5]}, "'x_train2' looks like more samples"),
+        ({"test_idx": [0, 1]}, "'test_idx' may define one"),
+        ({"isTrain": Y_TRAIN > 0}, "'isTrain' may define one"),
+        ({"split": ["train"] * 30}, "'split' may define one"),
+        ({"x_val": X_TEST, "x_eval": X_TEST}, "'x_val' and 'x_eval' could be the same"),
+    ],
+)
+def test_an_array_that_may_change_the_sets_is_refused(tmp_path, others, cause):
+    with pytest.raises(FileFormatError, match=f"{cause}.*x_test and y_test"):
+        data.load(write_npz(tmp_path, **{"x_train": X_TRAIN, "y_train": Y_TRAIN} | others))
 
 
 @pytest.mark.parametrize(
