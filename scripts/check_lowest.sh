@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Runs a slice of the tests with each dependency at the lowest version in pyproject.toml, in a fresh
+# environment. Needs Linux and g++. Arguments replace the slice, and go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+python3 -m venv "$scratch/venv"
+source "$scratch/venv/bin/activate"
+
+# Exact pins, so that floors which do not install together fail here.
+python - >"$scratch/lowest.txt" <<'END'
+import re
+import tomllib
+
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)["project"]
+requirements = project["dependencies"]
+for extra in ("cuda", "hub", "mpi", "report"):
+    requirements += project["optional-dependencies"][extra]
+for requirement in requirements:
+    # cuBLAS is large, and the simulator stands in for it.
+    print(re.sub(",cublas|cublas,", "", requirement.replace(">=", "==", 1)))
+END
+pip install --quiet --no-compile -r "$scratch/lowest.txt" -e . hypothesis mpmath pytest pytest-xdist
+
+if (($#)); then
+    pytest "$@"
+    exit
+fi
+# Where each library is used: llvmlite, numpy and ml_dtypes; safetensors; typer and rich; the extras.
+pytest -q -n auto -k "not f64 and not f32 and not numpy]" \
+    tests/ops/test_rounding.py tests/models/test_loading.py \
+    tests/io/test_dlpack.py tests/io/test_numpy_files.py tests/io/test_checkpoint.py \
+    tests/data/test_npz.py tests/cli/test_command.py tests/cli/test_saving.py \
+    tests/models/test_hub_client.py tests/distributed/test_failures.py \
+    tests/cli/test_port.py::test_the_verdict_the_findings_the_plan_and_the_files
+pytest -q --device cuda-sim --dtype f32 tests/io/test_dlpack.py -k "producer or capsule or stream"
