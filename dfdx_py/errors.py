@@ -1,5 +1,7 @@
 """The errors that dfdx_py raises. Each is also the built-in exception that Python would use."""
 
+from dfdx_py.text import printable_lines
+
 __all__ = [
     "ArgumentError",
     "DTypeError",
@@ -17,6 +19,10 @@ __all__ = [
 
 class DfdxError(Exception):
     """The base of every error of dfdx_py."""
+
+    def __str__(self) -> str:
+        # Messages quote names from users and from files, and end up on terminals.
+        return printable_lines(super().__str__())
 
 
 class ArgumentError(DfdxError, ValueError):

@@ -2,10 +2,10 @@
 
 import os
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 
+from dfdx_py.atomic import expanded
 from dfdx_py.data.idx import read_folder
 from dfdx_py.data.npz import read_archive
 from dfdx_py.data.splits import Splits, assemble
@@ -18,7 +18,7 @@ def load(path: str | os.PathLike[str]) -> Splits:
     If it has no test set, a fixed fifth of each class becomes one. Nothing is unpickled. What
     could be more samples under another name is an error, and a warning names all else that is left.
     """
-    source = Path(path)
+    source = expanded(path)
     return assemble(*read_folder(source)) if source.is_dir() else assemble(*read_archive(source))
 
 

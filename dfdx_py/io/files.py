@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from dfdx_py.atomic import FilePath
-from dfdx_py.errors import ArgumentError, DTypeError
+from dfdx_py.atomic import FilePath, expanded, is_at
+from dfdx_py.errors import ArgumentError, DTypeError, FileFormatError
 from dfdx_py.io import numpy_files, sharded, single
+from dfdx_py.io.stored import Contents, read_all
 from dfdx_py.tensor import Tensor, checks
 from dfdx_py.typing import D
+
+Result = TypeVar("Result")
+
+_MOST_ATTEMPTS = 100
 
 
 def save(
@@ -26,7 +34,7 @@ def save(
     With `max_shard_bytes`, `path` is a folder or an .index.json file, and the tensors are spread
     over files that hold at most so many bytes of values, or else one tensor.
     """
-    named, entries, file = _checked_tensors(tensors), _checked_metadata(metadata), Path(path)
+    named, entries, file = _checked_tensors(tensors), _checked_metadata(metadata), expanded(path)
     suffix = file.suffix.lower()
     if max_shard_bytes is not None or sharded.is_index(file):
         if suffix in (".safetensors", ".npz", ".npy"):
@@ -49,25 +57,37 @@ def load(path: FilePath, *, device: D | None = None) -> dict[str, Tensor[Any, D]
 
     They are sorted by name, and tied names give the same tensor. Nothing is unpickled.
     """
-    target, file = checks.device("load", device), sharded.located(Path(path))
-    if sharded.is_index(file):
-        tensors = sharded.read(file, target)
-    elif numpy_files.is_archive(file):
-        tensors = numpy_files.read_archive(file, target)
-    else:
-        tensors = single.read(file, target)
-    return {name: tensors[name] for name in sorted(tensors)}
+    target = checks.device("load", device)
+    return read(path, lambda contents: read_all(contents, target))
 
 
 def load_metadata(path: FilePath) -> dict[str, str]:
     """The `metadata` that a checkpoint was saved with. No tensor is read."""
-    file = sharded.located(Path(path))
-    if sharded.is_index(file):
-        return sharded.read_metadata(file)
+    return read(path, lambda contents: contents.metadata())
+
+
+def read(path: FilePath, use: Callable[[Contents], Result]) -> Result:
+    """Calls `use` with what `path` holds. If a save takes that away, it starts again."""
+    located = sharded.located(expanded(path))
+    for _ in range(_MOST_ATTEMPTS):
+        with located.open("rb") as file, ExitStack() as stack:
+            try:
+                return use(_contents(located, file, stack))
+            except (OSError, FileFormatError):
+                if is_at(file, located):
+                    raise
+    cause = f"It was saved again during each of {_MOST_ATTEMPTS} attempts to load it"
+    raise OSError(errno.EBUSY, cause, os.fspath(path))
+
+
+def _contents(path: Path, file: BufferedReader, stack: ExitStack) -> Contents:
+    if sharded.is_index(path):
+        return sharded.Shards(path, file, stack)
     if not numpy_files.is_archive(file):
-        return single.read_metadata(file)
-    numpy_files.check_archive(file)
-    return {}
+        return single.File(path, file)
+    archive = numpy_files.archive_in(path, file)
+    archive.refuse_other_members()
+    return archive
 
 
 def save_array(x: Tensor, path: FilePath) -> None:
@@ -80,7 +100,7 @@ def save_array(x: Tensor, path: FilePath) -> None:
 
 def load_array(path: FilePath, *, device: D | None = None) -> Tensor[Any, D]:
     """The tensor in an .npy file. Nothing is unpickled."""
-    return numpy_files.read_array(Path(path), checks.device("load_array", device))
+    return numpy_files.read_array(expanded(path), checks.device("load_array", device))
 
 
 def _checked_tensors(tensors: object) -> dict[str, Tensor]:

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from dfdx_py.atomic import FilePath, replacing
 from dfdx_py.dtypes import bf16
-from dfdx_py.errors import ArgumentError, DfdxError, DTypeError, FileFormatError, OutOfRangeError
+from dfdx_py.errors import ArgumentError, DfdxError, DTypeError, FileFormatError
 from dfdx_py.io import raw
+from dfdx_py.io.stored import CHUNK_SIZE, StoredTensor, as_tensor
 from dfdx_py.kernels.traits import Device
 from dfdx_py.tensor import Tensor, checks
-from dfdx_py.tensor.ops.creation import array
 
 _LONGEST_HEADER = 2**14
 _END_RECORD_BYTES = 22
@@ -69,42 +69,37 @@ def read_array(path: Path, device: Device) -> Tensor:
             )
         size = file.seek(0, 2)
         file.seek(0)
-        return _tensor(_read(file, str(path), size, size), str(path), device)
+        return as_tensor(_read(file, str(path), size, size), str(path), device)
 
 
-def is_archive(path: Path) -> bool:
+def is_archive(file: IO[bytes]) -> bool:
     """By content. A safetensors file starts with a length, which could be any four bytes."""
-    with path.open("rb") as file:
-        start = file.read(9)
+    start = file.read(9)
     return start.startswith(_ZIP_STARTS) and start[8:] != b"{"
-
-
-def check_archive(path: Path) -> None:
-    with opened(path) as archive:
-        archive.refuse_other_members()
-
-
-def read_archive(path: Path, device: Device) -> dict[str, Tensor]:
-    with opened(path) as archive:
-        archive.refuse_other_members()
-        return {
-            key: _tensor(archive.read(key), archive.origin(key), device) for key in archive.keys
-        }
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Archive]:
-    with path.open("rb") as file:
-        try:
-            with ZipFile(file) as members:
-                yield Archive(path, members, os.fstat(file.fileno()).st_size)
-        except (DfdxError, MemoryError):
-            raise
-        except Exception as error:  # zipfile raises a dozen kinds.
-            raise FileFormatError(
-                f"{path}: the archive is truncated or damaged ({str(error) or 'it ends early'}). "
-                "Download or save it again."
-            ) from None
+    with path.open("rb") as file, _damage_named(path):
+        yield archive_in(path, file)
+
+
+def archive_in(path: Path, file: IO[bytes]) -> Archive:
+    with _damage_named(path):
+        return Archive(path, ZipFile(file), os.fstat(file.fileno()).st_size)
+
+
+@contextmanager
+def _damage_named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (DfdxError, MemoryError):
+        raise
+    except Exception as error:  # zipfile raises a dozen kinds.
+        raise FileFormatError(
+            f"{path}: the archive is truncated or damaged ({str(error) or 'it ends early'}). "
+            "Download or save it again."
+        ) from None
 
 
 class Archive:
@@ -124,7 +119,19 @@ class Archive:
     def origin(self, key: str) -> str:
         return f"{self.path}, array {key!r}"
 
+    def metadata(self) -> dict[str, str]:
+        return {}
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {key: _Member(self, key) for key in self.keys}
+
     def read(self, key: str) -> NDArray[Any]:
+        with self.stream(key) as (stream, member):
+            bytes_on_disk = min(member.compress_size, self._size)
+            return _read(stream, self.origin(key), member.file_size, bytes_on_disk)
+
+    @contextmanager
+    def stream(self, key: str) -> Iterator[tuple[IO[bytes], ZipInfo]]:
         member = self._members.getinfo(f"{key}.npy")
         # zipfile unpacks the other methods with no bound on memory.
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
@@ -132,9 +139,8 @@ class Archive:
                 f"{self.origin(key)}: it is packed by zip method {member.compress_type}, which "
                 "numpy does not use. Save it with numpy.savez or numpy.savez_compressed."
             )
-        with self._members.open(member) as stream:
-            bytes_on_disk = min(member.compress_size, self._size)
-            return _read(stream, self.origin(key), member.file_size, bytes_on_disk)
+        with _damage_named(self.path), self._members.open(member) as stream:
+            yield stream, member
 
     def refuse_other_members(self) -> None:
         others = [name for name in self._names if not name.endswith(".npy")]
@@ -150,6 +156,28 @@ class Archive:
             )
 
 
+class _Member(StoredTensor):
+    def __init__(self, archive: Archive, key: str) -> None:
+        self._archive, self._key = archive, key
+        with archive.stream(key) as (stream, member):
+            shape, _, _ = _header(stream, archive.origin(key), member.file_size)
+        super().__init__(archive.origin(key), shape)
+
+    def values(self) -> NDArray[Any]:
+        return self._archive.read(self._key)
+
+    def chunks(self) -> Iterator[NDArray[Any]]:
+        with self._archive.stream(self._key) as (stream, member):
+            _, is_fortran, dtype = _header(stream, self.origin, member.file_size)
+            whole = self.values() if is_fortran else None
+            for first in range(0, self.size, CHUNK_SIZE):
+                count = min(CHUNK_SIZE, self.size - first)
+                if whole is None:  # The last read makes zipfile compare the checksum.
+                    yield np.frombuffer(stream.read(count * dtype.itemsize), dtype, count)
+                else:
+                    yield whole.flat[first : first + count]
+
+
 def _is_clutter(member: ZipInfo) -> bool:
     """What an archiver adds when it zips .npy files."""
     name = member.filename
@@ -159,6 +187,14 @@ def _is_clutter(member: ZipInfo) -> bool:
 
 def _read(stream: IO[bytes], origin: str, size: int, bytes_on_disk: int) -> NDArray[Any]:
     """The array in the `size` bytes of an .npy stream."""
+    shape, is_fortran, dtype = _header(stream, origin, size)
+    return raw.read_rest(stream, origin, shape, dtype, bytes_on_disk, "F" if is_fortran else "C")
+
+
+def _header(
+    stream: IO[bytes], origin: str, size: int
+) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype."""
 
     # Not read ahead and rewound, as a seek can turn off zipfile's checksum.
     def read_bounded(count: int) -> bytes:
@@ -187,7 +223,7 @@ def _read(stream: IO[bytes], origin: str, size: int, bytes_on_disk: int) -> NDAr
         shape = checks.shape(origin, shape)
     except DfdxError as error:
         raise FileFormatError(str(error)) from None
-    return raw.read_rest(stream, origin, shape, dtype, bytes_on_disk, "F" if is_fortran else "C")
+    return shape, is_fortran, dtype
 
 
 def _why_not_numbers(dtype: np.dtype[Any]) -> str:
@@ -203,14 +239,3 @@ def _why_not_numbers(dtype: np.dtype[Any]) -> str:
         )
     advice = " Names become numbers with numpy.unique(names, return_inverse=True)."
     return f"needs real numbers, got values of type {dtype}.{advice * (dtype.kind in 'SU')}"
-
-
-def _tensor(values: NDArray[Any], origin: str, device: Device) -> Tensor:
-    try:
-        return array(values, device=device)
-    except MemoryError:
-        raise raw.too_large(origin, values.nbytes) from None
-    except (DTypeError, OutOfRangeError):
-        raise FileFormatError(
-            f"{origin}: no dtype of dfdx_py holds its {values.dtype} values. Save them as float64."
-        ) from None

@@ -6,14 +6,20 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from io import BufferedReader
 from pathlib import Path, PureWindowsPath
+from typing import IO
 
-from dfdx_py.atomic import replacing
+from dfdx_py import atomic
+from dfdx_py.atomic import Access
 from dfdx_py.errors import ArgumentError, FileFormatError
 from dfdx_py.io import single
-from dfdx_py.kernels.traits import Device
+from dfdx_py.io.stored import StoredTensor
 from dfdx_py.tensor import Tensor
 
 SINGLE, _INDEX_SUFFIX = "model.safetensors", ".index.json"
@@ -36,39 +42,66 @@ def located(path: Path) -> Path:
     return found[0]
 
 
-def read(index: Path, device: Device) -> dict[str, Tensor]:
-    shards = _checked_shards(index)
-    listed, tensors = {name for names in shards.values() for name in names}, {}
-    for shard, names in shards.items():
-        for name, tensor in single.read(shard, device, names).items():
-            if name in names or name not in listed:  # A tied name is only in its shard.
-                tensors[name] = tensor
-    return tensors
+class Shards:
+    """Every header is read at once, so that a fault in the last shard shows before any tensor.
+
+    The files stay open, so that a save that deletes them does not disturb the load.
+    """
+
+    def __init__(self, index: Path, file: BufferedReader, stack: ExitStack) -> None:
+        self._index, self._file = index, file
+        self._shards: list[tuple[single.File, set[str]]] = []
+        most_open = _most_open_files()
+        for path, names in _listed(index, file.read()).items():
+            if not os.path.isfile(path):  # Path.is_file raises for a name that is too long.
+                raise _error(index, f"its shard {path.name} is missing")
+            opened = stack.enter_context(self._open(path))
+            shard = single.File(path, opened)
+            if len(self._shards) >= most_open:
+                opened.close()
+                shard.opened = partial(self._open, path)
+            if absent := sorted(names.difference(shard.names)):
+                listed = ", ".join(map(repr, absent[:_MOST_LISTED]))
+                if len(absent) > _MOST_LISTED:
+                    listed += ", ..."
+                raise _error(index, f"it lists {listed} in {path.name}, which has no such tensor")
+            self._shards.append((shard, names))
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[BufferedReader]:
+        with path.open("rb") as file:
+            # A later save may have used the name again.
+            if not atomic.is_at(self._file, self._index):
+                raise _error(self._index, "it was replaced while it was being read")
+            yield file
+
+    def metadata(self) -> dict[str, str]:
+        return {key: text for shard, _ in self._shards for key, text in shard.metadata().items()}
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        listed = {name for _, names in self._shards for name in names}
+        return {
+            name: tensor
+            for shard, names in self._shards
+            for name, tensor in shard.tensors(names).items()
+            if name in names or name not in listed  # A tied name is only in its shard.
+        }
 
 
-def read_metadata(index: Path) -> dict[str, str]:
-    shards = _checked_shards(index)
-    return {key: text for shard in shards for key, text in single.read_metadata(shard).items()}
-
-
-def _checked_shards(index: Path) -> dict[Path, set[str]]:
-    """Reads every header, so that a fault in the last shard shows before any tensor is read."""
-    shards = listed_shards(index)
-    for shard, names in shards.items():
-        if not os.path.isfile(shard):  # Path.is_file raises for a name that is too long.
-            raise _error(index, f"its shard {shard.name} is missing")
-        if absent := sorted(names.difference(single.read_names(shard))):
-            listed = ", ".join(map(repr, absent[:_MOST_LISTED])) + ", ..." * bool(
-                absent[_MOST_LISTED:]
-            )
-            raise _error(index, f"it lists {listed} in {shard.name}, which has no such tensor")
-    return shards
+def _most_open_files() -> int:
+    """A quarter of what the process may have."""
+    limit = -1 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+    return limit // 4 if limit > 0 else 128
 
 
 def listed_shards(index: Path) -> dict[Path, set[str]]:
     """The files that an index names, each with its tensors."""
+    return _listed(index, index.read_bytes())
+
+
+def _listed(index: Path, text: bytes) -> dict[Path, set[str]]:
     try:
-        content = json.loads(index.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _error(index, f"the index is truncated or damaged ({error})") from None
     places = content.get("weight_map") if isinstance(content, dict) else None
@@ -102,24 +135,21 @@ def write(
         )
     if not is_index(path):
         path.mkdir(exist_ok=True)
-    stem = index.name[: -len(_INDEX_SUFFIX)].removesuffix(".safetensors")
-    parts, old, made = _parts(tensors, most_bytes), _own_shards(index, stem), []
-    places: dict[str, str] = {}
-    try:
-        with replacing(index) as draft:
-            for number, part in enumerate(parts, 1):
-                usual = index.with_name(f"{stem}-{number:05}-of-{len(parts):05}.safetensors")
-                made.append(_reserve(usual, old))
-                single.write(part, made[-1], metadata)
-                places |= {names[0]: made[-1].name for _, names in single.with_names(part)}
-            total = sum(tensors[name]._array.layout.nbytes for name in places)
-            content = {"metadata": {"total_size": total}, "weight_map": places}
-            draft.write_text(json.dumps(content, indent=2) + "\n")
-    finally:
-        # The index on disk says which shards count, wherever an interrupt may have come.
-        with suppress(OSError):
-            for shard in {*old, *made} - _own_shards(index, stem):
-                shard.unlink(missing_ok=True)
+    parts = _parts(tensors, most_bytes)
+    with atomic.drafting(index, index) as folder:
+        drafts = {}
+        for number, part in enumerate(parts):
+            draft = folder / str(number)
+            single.write_draft(part, draft, metadata)
+            atomic.sync_file(draft)
+            drafts[draft] = {names[0]: x for x, names in single.with_names(part)}
+        try:
+            with _journal(index, wait=True) as journal:
+                _commit(index, folder, drafts, journal)
+        except BaseException:
+            with suppress(OSError), _journal(index, wait=False):
+                pass  # An interrupt may have cut its clean-up short.
+            raise
 
 
 def _parts(tensors: Mapping[str, Tensor], most_bytes: int | None) -> list[dict[str, Tensor]]:
@@ -135,22 +165,118 @@ def _parts(tensors: Mapping[str, Tensor], most_bytes: int | None) -> list[dict[s
     return parts
 
 
-def _reserve(usual: Path, old: set[Path]) -> Path:
-    """A new empty file. It has the usual name unless a file or the old index has that."""
-    if usual not in old:
-        with suppress(FileExistsError):
-            usual.touch(exist_ok=False)
-            return usual
-    path = usual.with_stem(f"{usual.stem}-{secrets.token_hex(4)}")
-    path.touch(exist_ok=False)
-    return path
-
-
-def _own_shards(index: Path, stem: str) -> set[Path]:
-    """The files that `index` lists and that are named as its shards: all that saving may delete."""
-    pattern = re.compile(re.escape(stem) + r"-\d+-of-\d+(-[0-9a-f]{8})?\.safetensors")
+def _commit(
+    index: Path,
+    folder: Path,
+    drafts: Mapping[Path, Mapping[str, Tensor]],
+    journal: IO[bytes] | None,
+) -> None:
+    """Moves the drafts beside the index, and replaces it. The journal deletes the old shards."""
+    old, stem = _present_shards(index), _stem(index)
+    index_access = Access.of(index if index.exists() else atomic.blank_in(folder))
+    accesses = {path: Access.of(path) for path in old if os.path.isfile(path)}
+    by_tensor = {name: access for path, access in accesses.items() for name in old[path]}
+    for_new_tensors = Access.strictest([*accesses.values()] or [index_access])
+    places: dict[str, str] = {}
+    targets, total = {}, 0
+    for number, (draft, part) in enumerate(drafts.items(), 1):
+        target = index.with_name(f"{stem}-{number:05}-of-{len(drafts):05}.safetensors")
+        if target in old or os.path.lexists(target) or journal is None:
+            target = target.with_stem(f"{target.stem}-{secrets.token_hex(4)}")
+        Access.strictest([by_tensor.get(name, for_new_tensors) for name in part]).give(draft)
+        targets[draft] = target
+        places |= dict.fromkeys(part, target.name)
+        total += sum(x._array.layout.nbytes for x in part.values())
+    content = {"metadata": {"total_size": total}, "weight_map": places}
+    (new_index := folder / "index").write_text(json.dumps(content, indent=2) + "\n")
+    atomic.sync_file(new_index)
+    index_access.give(new_index)
+    involved = {path.name: _identity(path) for path in old if path.parent == index.parent}
+    involved |= {target.name: _identity(draft) for draft, target in targets.items()}
     try:
-        listed = listed_shards(index) if index.is_file() else {}
+        if journal is not None:
+            journal.write(json.dumps(involved).encode())
+            journal.flush()
+        for draft, target in targets.items():
+            draft.replace(target)
+        atomic.sync_folder(index.parent)
+        # A link is replaced too: the index that it points to belongs with other shards.
+        new_index.replace(index)
+        atomic.sync_folder(index.parent)
+    finally:
+        if journal is None:
+            with suppress(OSError):
+                _delete_unlisted(index, involved)
+
+
+@contextmanager
+def _journal(index: Path, *, wait: bool) -> Iterator[IO[bytes] | None]:
+    """A file whose lock lets one save commit at a time, or None where there are no locks.
+
+    It names the old and the new shards. Those that the index does not list are deleted when the
+    block ends or, after a kill, when the next one begins.
+    """
+    path = index.with_name(atomic.PREFIX + index.name)
+    writers = index.parent.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+    def created(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
+
+    while True:
+        with (
+            open(path, "rb+", opener=created) as file,
+            atomic.locked(file, wait=wait) as is_locked,
+        ):
+            if not (is_locked or wait):
+                raise BlockingIOError
+            if not atomic.is_at(file, path):
+                continue  # The save that had the lock has deleted this file.
+            with suppress(OSError):
+                path.chmod(0o600 | writers | writers << 1)
+            with suppress(OSError):
+                _recover(index, file)
+            file.seek(0)
+            file.truncate()
+            try:
+                yield file if is_locked else None
+            finally:
+                with suppress(OSError):
+                    _recover(index, file)
+                    path.unlink()
+            return
+
+
+def _recover(index: Path, journal: IO[bytes]) -> None:
+    journal.seek(0)
+    with suppress(ValueError):  # It is empty, or was cut short before any shard was moved.
+        _delete_unlisted(index, json.loads(journal.read()))
+
+
+def _delete_unlisted(index: Path, involved: Mapping[str, list[int] | None]) -> None:
+    """The index on disk says which shards count, wherever a save may have stopped."""
+    listed = _present_shards(index)
+    pattern = re.compile(re.escape(_stem(index)) + r"-\d+-of-\d+(-[0-9a-f]{8})?\.safetensors")
+    for name, identity in involved.items():
+        path = index.parent / name
+        if pattern.fullmatch(name) and path not in listed and _identity(path) == identity:
+            path.unlink(missing_ok=True)
+
+
+def _identity(path: Path) -> list[int] | None:
+    """What a rename keeps, and another file of the same name does not share."""
+    try:
+        status = path.lstat()
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def _stem(index: Path) -> str:
+    return index.name[: -len(_INDEX_SUFFIX)].removesuffix(".safetensors")
+
+
+def _present_shards(index: Path) -> dict[Path, set[str]]:
+    try:
+        return listed_shards(index) if index.is_file() else {}
     except FileFormatError:
-        return set()
-    return {path for path in listed if path.parent == index.parent and pattern.fullmatch(path.name)}
+        return {}

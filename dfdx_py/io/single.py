@@ -6,29 +6,45 @@ import errno
 import json
 import os
 import re
-from collections.abc import Collection, Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dfdx_py.atomic import FilePath, replacing
+from dfdx_py.atomic import FilePath, is_at, replacing
+from dfdx_py.dtypes import bf16
 from dfdx_py.errors import DfdxError, FileFormatError, OutOfMemoryError
-from dfdx_py.kernels.traits import Device
+from dfdx_py.io import raw
+from dfdx_py.io.stored import CHUNK_SIZE, StoredTensor
 from dfdx_py.tensor import Tensor, checks
-from dfdx_py.tensor.ops.creation import array
 
 _VERSION = 1
 METADATA_KEY = "dfdx_py"
-_INTEGERS = ("I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8")
-_READABLE = ("F64", "F32", "BF16", "F16", *_INTEGERS, "BOOL")
+# transformers 4 refuses a file that has metadata but does not name its layout.
+_DEFAULTS = {"format": "pt"}
+_READABLE: dict[str, Any] = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "BF16": bf16.numpy,
+    "F16": "<f2",
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (8, 4, 2, 1)},
+    "BOOL": "?",
+}
 
 
 def write(tensors: Mapping[str, Tensor], path: FilePath, metadata: Mapping[str, str]) -> None:
+    with replacing(path) as draft:
+        write_draft(tensors, draft, metadata)
+
+
+def write_draft(tensors: Mapping[str, Tensor], draft: Path, metadata: Mapping[str, str]) -> None:
     """A tensor with two names is stored once."""
     stored = {}
     ties: dict[str, str] = {}
@@ -36,12 +52,12 @@ def write(tensors: Mapping[str, Tensor], path: FilePath, metadata: Mapping[str, 
         ties |= dict.fromkeys(others, first)
         # safetensors reads raw memory and ignores strides.
         stored[first] = np.asarray(tensor._device.to_numpy(tensor._array), order="C")
-    entries = {**metadata, METADATA_KEY: json.dumps({"version": _VERSION, "ties": ties})}
-    with replacing(path) as draft:
-        try:
-            save_file(stored, draft, entries)
-        except SafetensorError as error:
-            raise _system_error(error) from None
+    added = [key for key in _DEFAULTS if key not in metadata]
+    entry = json.dumps({"version": _VERSION, "ties": ties, "added": added})
+    try:
+        save_file(stored, draft, {**_DEFAULTS, **metadata, METADATA_KEY: entry})
+    except SafetensorError as error:
+        raise _system_error(error) from None
 
 
 def _system_error(error: SafetensorError) -> OSError:
@@ -60,45 +76,87 @@ def with_names(tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, list[str]]]:
     return list(found.values())
 
 
-def read(path: Path, device: Device, wanted: Container[str] | None = None) -> dict[str, Tensor]:
-    """All the tensors, or the `wanted` ones, each under all its names."""
-    with _opened(path) as file:
-        names = _names(file)
-        firsts = {first for name, first in names.items() if wanted is None or name in wanted}
-        tensors = {first: _read(file, first, device) for first in sorted(firsts)}
-    return {name: tensors[first] for name, first in names.items() if first in tensors}
+class File:
+    """A checked header. The values are read here, as safetensors reads only whole tensors."""
+
+    def __init__(self, path: Path, file: BufferedReader) -> None:
+        self.path = path
+        self.opened: Callable[[], AbstractContextManager[BufferedReader]]
+        self.opened = lambda: nullcontext(file)
+        file.seek(0)
+        start = file.read(9)
+        try:
+            with safe_open(path, framework="np", backend="pread") as checked:
+                metadata = checked.metadata() or {}
+            if not is_at(file, path):
+                raise FileFormatError("it was replaced while it was being opened.")
+            file.seek(8)
+            self._entries = json.loads(file.read(int.from_bytes(start[:8], "little")))
+            self._entries.pop("__metadata__", None)
+            ties, added = _own_entry(metadata, set(self._entries))
+        except MemoryError as error:
+            cause = str(error) or "out of memory."
+            raise OutOfMemoryError(f"cannot load {path}: {cause}") from None
+        except (SafetensorError, DfdxError, ValueError) as error:
+            cause = str(error) if isinstance(error, DfdxError) else _diagnosis(start, error)
+            raise FileFormatError(f"cannot load {path}: {cause}") from None
+        self._start = file.tell()
+        self._metadata = {k: v for k, v in metadata.items() if k not in (METADATA_KEY, *added)}
+        self.names = {name: name for name in self._entries} | ties
+        """For each name, the one under which its tensor is stored."""
+
+    def metadata(self) -> dict[str, str]:
+        return self._metadata
+
+    def tensors(self, wanted: set[str] | None = None) -> dict[str, StoredTensor]:
+        """All the tensors, or the `wanted` ones, each under all its names."""
+        firsts = {self.names[name] for name in (self.names if wanted is None else wanted)}
+        found = {first: self._tensor(first) for first in sorted(firsts)}
+        return {name: found[first] for name, first in self.names.items() if first in found}
+
+    def _tensor(self, name: str) -> StoredTensor:
+        origin = f"cannot load {self.path}: {name!r}"
+        match self._entries[name]:
+            case {"dtype": str(code), "shape": shape, "data_offsets": [offset, _]}:
+                if code not in _READABLE:
+                    raise FileFormatError(
+                        f"{origin} has dtype {code}, which dfdx_py lacks. "
+                        f"Convert it to one of {', '.join(_READABLE)}."
+                    )
+                try:
+                    shape = checks.shape(origin, shape)
+                except DfdxError as error:
+                    raise FileFormatError(str(error)) from None
+                return _Entry(origin, shape, np.dtype(_READABLE[code]), self, self._start + offset)
+        raise FileFormatError(f"{origin} has a damaged entry. Save or copy the file again.")
 
 
-def read_names(path: Path) -> Collection[str]:
-    with _opened(path) as file:
-        return _names(file)
+class _Entry(StoredTensor):
+    def __init__(
+        self, origin: str, shape: tuple[int, ...], dtype: np.dtype[Any], file: File, offset: int
+    ) -> None:
+        super().__init__(origin, shape)
+        self._dtype, self._file, self._offset = dtype, file, offset
 
+    def values(self) -> NDArray[Any]:
+        with self._file.opened() as file:
+            return self._read(file, 0, self.size).reshape(self.shape)
 
-def read_metadata(path: Path) -> dict[str, str]:
-    with _opened(path) as file:
-        _names(file)  # Refuses a newer format, whose metadata may mean something else.
-        return {key: text for key, text in (file.metadata() or {}).items() if key != METADATA_KEY}
+    def chunks(self) -> Iterator[NDArray[Any]]:
+        with self._file.opened() as file:
+            for first in range(0, self.size, CHUNK_SIZE):
+                yield self._read(file, first, min(CHUNK_SIZE, self.size - first))
 
-
-def _names(file: Any) -> dict[str, str]:
-    """For each name, the one under which its tensor is stored."""
-    stored = file.keys()
-    return {name: name for name in stored} | _ties(file.metadata() or {}, set(stored))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with path.open("rb") as raw:
-        start = raw.read(9)
-    try:
-        # Not mapped, which would keep the whole file in memory beside its tensors.
-        with safe_open(path, framework="np", backend="pread") as file:
-            yield file
-    except MemoryError as error:
-        raise OutOfMemoryError(f"cannot load {path}: {str(error) or 'out of memory.'}") from None
-    except (SafetensorError, DfdxError) as error:
-        cause = error if isinstance(error, DfdxError) else _diagnosis(start, error)
-        raise FileFormatError(f"cannot load {path}: {cause}") from None
+    def _read(self, file: BufferedReader, first: int, count: int) -> NDArray[Any]:
+        nbytes = count * self._dtype.itemsize
+        try:
+            content = np.empty(nbytes, np.uint8)
+        except MemoryError:
+            raise raw.too_large(self.origin, nbytes) from None
+        file.seek(self._offset + first * self._dtype.itemsize)
+        if file.readinto(content.data) != nbytes:
+            raise FileFormatError(f"{self.origin} was truncated while it was being read.")
+        return content.view(self._dtype)
 
 
 def _diagnosis(start: bytes, error: Exception) -> str:
@@ -113,10 +171,10 @@ def _diagnosis(start: bytes, error: Exception) -> str:
     return f"it is not a safetensors file, or only the first bytes of one ({error})."
 
 
-def _ties(metadata: Mapping[str, str], stored: set[str]) -> dict[str, str]:
-    """For each name that is not stored, the name under which its tensor is."""
+def _own_entry(metadata: Mapping[str, str], stored: set[str]) -> tuple[dict[str, str], list[str]]:
+    """The stored name for each name that is tied to it, and the keys that the user did not give."""
     if METADATA_KEY not in metadata:
-        return {}
+        return {}, []
     try:
         entry = json.loads(metadata[METADATA_KEY])
     except (ValueError, RecursionError):
@@ -130,17 +188,6 @@ def _ties(metadata: Mapping[str, str], stored: set[str]) -> dict[str, str]:
         case {"version": 1, "ties": dict(ties)} if stored.isdisjoint(ties) and all(
             isinstance(first, str) and first in stored for first in ties.values()
         ):
-            return ties
+            if isinstance(added := entry.get("added", []), list):
+                return ties, added
     raise FileFormatError(f"its {METADATA_KEY!r} metadata is damaged. Save or copy it again.")
-
-
-def _read(file: Any, name: str, device: Device) -> Tensor:
-    entry = file.get_slice(name)
-    code = entry.get_dtype()
-    if code not in _READABLE:
-        raise FileFormatError(
-            f"{name!r} has dtype {code}, which dfdx_py lacks. "
-            f"Convert it to one of {', '.join(_READABLE)}."
-        )
-    checks.shape(repr(name), entry.get_shape())
-    return array(file.get_tensor(name), device=device)

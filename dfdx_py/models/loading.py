@@ -6,10 +6,11 @@ import dataclasses
 import re
 from typing import Any, NamedTuple
 
-from dfdx_py import io
 from dfdx_py.atomic import FilePath
 from dfdx_py.dtypes import Float, f32
 from dfdx_py.errors import ArgumentError, FileFormatError, ShapeError
+from dfdx_py.io import files
+from dfdx_py.io.stored import Contents, StoredTensor
 from dfdx_py.kernels.traits import Device
 from dfdx_py.models.config import Config
 from dfdx_py.models.gpt2 import GPT2, GPT2Config
@@ -18,7 +19,8 @@ from dfdx_py.models.resnet import ResNet, ResNetConfig
 from dfdx_py.models.skeleton import skeleton
 from dfdx_py.models.sources import Source
 from dfdx_py.models.t5 import T5, T5Config
-from dfdx_py.tensor import Tensor, checks
+from dfdx_py.nn.state import restore_stored
+from dfdx_py.tensor import checks
 
 
 class Family(NamedTuple):
@@ -57,25 +59,29 @@ def load(name_or_folder: FilePath, dtype: type[Float] = f32, device: Device | No
         config = family.config._from_json(entries)
     except ArgumentError as error:
         raise ArgumentError(source.fault(f"config.json: {error}")) from None
+    unsuited = f"the weights do not suit config.json and {dtype}"
+
+    def filled(contents: Contents) -> Any:
+        stored = contents.tensors()
+        stored = {key: x for key, x in stored.items() if not re.fullmatch(family.leftovers, key)}
+        reconciled, stored = _reconciled(config, stored)
+        try:
+            model = skeleton(family.model.of(dtype, device), reconciled, stored)
+        except (ArgumentError, ShapeError) as error:
+            raise FileFormatError(source.fault(f"{unsuited}: {error}")) from None
+        try:
+            restore_stored(model, stored, "load")
+        except (ArgumentError, ShapeError) as error:
+            _, first, *others = str(error).splitlines()
+            more = f", and {len(others)} more" if others else ""
+            raise FileFormatError(source.fault(f"{unsuited}: {first}{more}.")) from None
+        return model.eval()
+
     weights = source.weights()
     try:
-        tensors = io.load(weights, device=device)
+        return files.read(weights, filled)
     except OSError as error:
         raise FileFormatError(source.fault(error)) from None
-    tensors = {key: x for key, x in tensors.items() if not re.fullmatch(family.leftovers, key)}
-    config, tensors = _reconciled(config, tensors)
-    unsuited = f"the weights do not suit config.json and {dtype}"
-    try:
-        model = skeleton(family.model.of(dtype, device), config, tensors)
-    except (ArgumentError, ShapeError) as error:
-        raise FileFormatError(source.fault(f"{unsuited}: {error}")) from None
-    try:
-        model.load_state_dict(tensors)
-    except (ArgumentError, ShapeError) as error:
-        _, first, *others = str(error).splitlines()
-        more = f", and {len(others)} more" if others else ""
-        raise FileFormatError(source.fault(f"{unsuited}: {first}{more}.")) from None
-    return model.eval()
 
 
 def family_of(entries: dict[str, Any]) -> Family:
@@ -89,7 +95,9 @@ def family_of(entries: dict[str, Any]) -> Family:
     return family
 
 
-def _reconciled(config: Config, tensors: dict[str, Tensor]) -> tuple[Config, dict[str, Tensor]]:
+def _reconciled(
+    config: Config, tensors: dict[str, StoredTensor]
+) -> tuple[Config, dict[str, StoredTensor]]:
     """Allows for the ways in which other versions of transformers save a model."""
     if isinstance(config, T5Config) and config.scale_decoder_outputs is not None:
         # Version 5 calls every head tied, and stores one only if it is not.

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dfdx_py.errors import ShapeError
+from dfdx_py.io.stored import StoredTensor
 from dfdx_py.models.config import Config
-from dfdx_py.tensor import Tensor, checks
+from dfdx_py.tensor import checks
 from dfdx_py.tensor.dispatch import Call, observe
 from dfdx_py.tensor.graph import observed_by
-from dfdx_py.tensor.ops.creation import zeros
+from dfdx_py.tensor.ops.creation import array
 from dfdx_py.tensor.ops.shapes import broadcast_to
 
 _MAKERS = ("uniform", "normal", "zeros", "ones", "full")
@@ -19,10 +20,12 @@ _MAKERS = ("uniform", "normal", "zeros", "ones", "full")
 _SPARE_TENSORS, _SPARE_VALUES = 256, 2**12
 
 
-def skeleton(build: Callable[[Config], Any], config: Config, weights: Mapping[str, Tensor]) -> Any:
+def skeleton(
+    build: Callable[[Config], Any], config: Config, weights: Mapping[str, StoredTensor]
+) -> Any:
     """The model with one repeated zero for each tensor. No random numbers are drawn."""
     most_tensors, made = 2 * len(weights) + _SPARE_TENSORS, itertools.count(1)
-    longest = max((max(x.shape) for x in weights.values() if x.ndim and x.size), default=0)
+    longest = max((max(x.shape) for x in weights.values() if x.shape and x.size), default=0)
 
     def stand_in(call: Call) -> Any:
         if call.name not in _MAKERS:
@@ -35,7 +38,8 @@ def skeleton(build: Callable[[Config], Any], config: Config, weights: Mapping[st
                 f"it asks for a tensor of shape {shape}, but no weight has an axis longer than "
                 f"{longest:,}."
             )
-        zero = zeros((), dtype=call.kwargs["dtype"], device=call.kwargs["device"])
+        # Not `zeros`, whose kernel would bring the compiler into memory.
+        zero = array(0, dtype=call.kwargs["dtype"], device=call.kwargs["device"])
         return broadcast_to(zero, shape)
 
     with observed_by(()), observe(stand_in):

@@ -70,8 +70,9 @@ class Source:
                     raise without_single from None
                 cause = f"it has neither {SINGLE} nor {INDEX}. Pickled weights are never read."
                 raise FileFormatError(self.fault(cause)) from None
-        for shard in listed_shards(index):
-            self.file(shard.relative_to(index.parent).as_posix())
+        if not self._is_local:
+            for shard in listed_shards(index):
+                self.file(shard.relative_to(index.parent).as_posix())
         return index
 
     def _downloaded(self, name: str) -> Path | None:

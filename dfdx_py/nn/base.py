@@ -18,6 +18,7 @@ from dfdx_py.nn.parameter import Buffer, Parameter
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.advice import FOR_MODULES, advising
 from dfdx_py.tensor.journal import note
+from dfdx_py.text import printable, printable_lines
 
 Forward = TypeVar("Forward", covariant=True)
 Values = Mapping[str, Tensor]
@@ -203,8 +204,9 @@ class BaseModule(tree.Branch):
         io.save(self.state_dict(), path)
 
     def load(self, path: FilePath) -> Self:
-        """`load_state_dict` from a file that `io.load` reads."""
-        state.restore(self, io.load(path), f"cannot load {os.fspath(path)}", strict=True)
+        """`load_state_dict` from a file that `io.load` reads, one tensor at a time."""
+        name = f"cannot load {os.fspath(path)}"
+        io.files.read(path, lambda contents: state.restore_stored(self, contents.tensors(), name))
         return self
 
     # Text
@@ -221,9 +223,9 @@ class BaseModule(tree.Branch):
         return type(self).__name__
 
     def __repr__(self) -> str:
-        options = self.extra_repr()
-        children = [f"({name}): {child!r}" for name, child in self._children()]
+        title, options = printable(self._title()), printable_lines(self.extra_repr() or "")
+        children = [f"({printable(name)}): {child!r}" for name, child in self._children()]
         if not children:
-            return f"{self._title()}({options})"
+            return f"{title}({options})"
         body = textwrap.indent("\n".join(filter(None, [options, *children])), "  ")
-        return f"{self._title()}(\n{body}\n)"
+        return f"{title}(\n{body}\n)"

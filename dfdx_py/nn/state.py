@@ -1,16 +1,29 @@
-"""A module's parameters and buffers, to and from a dict of tensors."""
+"""A module's parameters and buffers, to and from a dict of tensors or a file."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dfdx_py.dtypes import BY_NUMPY, DType
 from dfdx_py.errors import ArgumentError, DTypeError, ShapeError
+from dfdx_py.io import raw
+from dfdx_py.io.stored import StoredTensor, as_tensor
+from dfdx_py.kernels.array import Array, Layout, strided
+from dfdx_py.kernels.devices import Cpu
+from dfdx_py.kernels.numpy.convert import convert
 from dfdx_py.nn import tree
 from dfdx_py.nn.parameter import Buffer
 from dfdx_py.tensor import Tensor, checks
 from dfdx_py.tensor.ops.logic import isfinite, isnan
 from dfdx_py.tensor.variable import Variable
+
+_LEAST_KEPT_BYTES = 4 << 20
 
 
 class Skipped(NamedTuple):
@@ -44,34 +57,89 @@ def restore(module: tree.Branch, state: Mapping[str, Tensor], name: str, strict:
         )
     variables = _by_key(module)
     given = {key: checks.tensor(name, state[key], repr(key)) for key in variables if key in state}
-    covered = {id(variables[key]) for key in given}
-    missing = [key for key in variables if id(variables[key]) not in covered]
-    unexpected = [key for key in state if key not in variables]
-    faults = []
-    if strict:
-        faults += [f"missing: {key!r}" for key in missing]
-        faults += [f"not in the model: {key!r}" for key in unexpected]
-    error: type[Exception] = ArgumentError
+    faults = _Faults(variables, state, strict)
     writes: dict[int, tuple[str, Tensor]] = {}
     for key, value in given.items():
         variable = variables[key]
         if value.shape != variable.shape:
-            error = ShapeError
-            faults.append(f"wrong shape: {key!r} is {value.shape}, the model's is {variable.shape}")
             continue
         value = value.detach().to(variable.device)
         converted = value.to(variable.dtype)
         first_key, first = writes.setdefault(id(variable), (key, converted))
         if _loses_values(value, converted):
-            faults.append(f"does not fit: {key!r} has values that {variable.dtype} cannot hold")
+            faults.does_not_fit(key)
         elif first is not converted and not _same(first, converted):
-            faults.append(f"tied in the model, but different here: {first_key!r} and {key!r}")
-    if faults:
-        heading = f"{name}: the state does not fit this {type(module).__name__}; nothing changed."
-        raise error("\n  ".join([heading, *faults]))
+            faults.differs(first_key, key)
+    faults.check(name, module)
     for key, value in writes.values():
         variables[key].assign(value)
-    return Skipped(missing, unexpected)
+    return faults.skipped
+
+
+def restore_stored(module: tree.Branch, stored: Mapping[str, StoredTensor], name: str) -> None:
+    """A strict `restore` that holds one tensor at a time beside the model."""
+    variables = _by_key(module)
+    faults = _Faults(variables, stored, strict=True)
+    keys: dict[int, list[str]] = {}
+    for key, variable in variables.items():
+        if key in stored and stored[key].shape == variable.shape:
+            keys.setdefault(id(variable), []).append(key)
+    # The largest first, while a model that has no weights yet leaves the most room.
+    groups = sorted(keys.values(), key=lambda group: -variables[group[0]].size)
+    nbytes = sum(variables[key].size * variables[key].dtype.itemsize for key, *_ in groups)
+    with _undone_on_failure(max(nbytes // 10, _LEAST_KEPT_BYTES)) as undo:
+        for first, *others in groups:
+            variable = variables[first]
+            values, fits = _converted(stored[first], variable.dtype)
+            if not fits:
+                faults.does_not_fit(first)
+            for key in others:
+                if stored[key] is not stored[first] and not _matches(stored[key], values):
+                    faults.differs(first, key)
+            if not faults:
+                undo.set_aside(variable)
+                variable.assign(as_tensor(values, stored[first].origin, variable.device))
+            del values
+        faults.check(name, module)
+
+
+class _Faults:
+    """What keeps a state from fitting. It starts with the keys and the shapes."""
+
+    def __init__(
+        self, variables: dict[str, Variable], state: Mapping[str, Any], strict: bool
+    ) -> None:
+        covered = {id(variable) for key, variable in variables.items() if key in state}
+        missing = [key for key in variables if id(variables[key]) not in covered]
+        unexpected = [key for key in state if key not in variables]
+        self.skipped, self._variables = Skipped(missing, unexpected), variables
+        self._of_keys = []
+        if strict:
+            self._of_keys += [f"missing: {key!r}" for key in missing]
+            self._of_keys += [f"not in the model: {key!r}" for key in unexpected]
+        self._of_values = {
+            key: f"wrong shape: {key!r} is {state[key].shape}, the model's is {variable.shape}"
+            for key, variable in variables.items()
+            if key in state and state[key].shape != variable.shape
+        }
+        self._error = ShapeError if self._of_values else ArgumentError
+
+    def __bool__(self) -> bool:
+        return bool(self._of_keys or self._of_values)
+
+    def does_not_fit(self, key: str) -> None:
+        dtype = self._variables[key].dtype
+        self._of_values[key] = f"does not fit: {key!r} has values that {dtype} cannot hold"
+
+    def differs(self, first: str, key: str) -> None:
+        self._of_values[key] = f"tied in the model, but different here: {first!r} and {key!r}"
+
+    def check(self, name: str, module: tree.Branch) -> None:
+        if self:
+            kind = type(module).__name__
+            heading = f"{name}: the state does not fit this {kind}; nothing changed."
+            of_values = [self._of_values[key] for key in self._variables if key in self._of_values]
+            raise self._error("\n  ".join([heading, *self._of_keys, *of_values]))
 
 
 def _loses_values(value: Tensor, converted: Tensor) -> bool:
@@ -86,3 +154,110 @@ def _loses_values(value: Tensor, converted: Tensor) -> bool:
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return bool(((a == b) | (isnan(a) & isnan(b))).all())
+
+
+def _converted(stored: StoredTensor, dtype: type[DType]) -> tuple[NDArray[Any], bool]:
+    """The values in `dtype`, and whether it holds them."""
+    try:
+        values, fits = np.empty(stored.size, dtype.numpy), True
+    except MemoryError:
+        raise raw.too_large(stored.origin, stored.size * dtype.itemsize) from None
+    for place, chunk, chunk_fits in _converted_chunks(stored, dtype):
+        values[place] = chunk
+        fits &= chunk_fits
+    return values.reshape(stored.shape), fits
+
+
+def _matches(stored: StoredTensor, values: NDArray[Any]) -> bool:
+    return all(
+        fits and np.array_equal(values.reshape(-1)[place], chunk, equal_nan=True)
+        for place, chunk, fits in _converted_chunks(stored, BY_NUMPY[values.dtype])
+    )
+
+
+def _converted_chunks(
+    stored: StoredTensor, dtype: type[DType]
+) -> Iterator[tuple[slice, NDArray[Any], bool]]:
+    """Each chunk's place, its values, and whether they fit by the rule of `_loses_values`."""
+    start = 0
+    for chunk in stored.chunks():
+        if chunk.dtype not in BY_NUMPY or chunk.dtype.kind == "b":
+            chunk = as_tensor(chunk, stored.origin, Cpu()).numpy()
+        converted = convert(chunk, dtype)
+        if converted.dtype == chunk.dtype:
+            fits = True
+        elif dtype.is_float:
+            with np.errstate(invalid="ignore"):  # A signalling NaN.
+                fits = not np.isfinite(chunk[~np.isfinite(converted)]).any()
+        else:
+            fits = converted.tolist() == chunk.tolist()
+        yield slice(start, start + chunk.size), converted, fits
+        start += chunk.size
+
+
+class _Spilled(NamedTuple):
+    file: IO[bytes]
+    offset: int
+    layout: Layout
+
+
+class _Undo:
+    """The values that a load has replaced: `room` bytes in memory, the rest in a temporary file."""
+
+    def __init__(self, room: int, stack: ExitStack) -> None:
+        self._room, self._stack = room, stack
+        self._file: IO[bytes] | None = None
+        self._log: list[tuple[Variable, Array | _Spilled, int]] = []
+
+    def set_aside(self, variable: Variable) -> None:
+        """Logs the value and, if it goes to the file, frees its memory for the new one."""
+        layout, device = variable._array.layout, variable.device
+        nbytes = layout.nbytes if any(layout.strides) else 0
+        if nbytes <= self._room or (spilled := self._spill(variable)) is None:
+            self._room = max(self._room - nbytes, 0)
+            self._log.append((variable, variable._array, variable._written))
+            return
+        self._log.append((variable, spilled, variable._written))
+        zero = device.from_numpy(np.zeros(1, variable.dtype.numpy))
+        repeated = strided(variable.shape, (0,) * variable.ndim, variable.dtype)
+        variable._replace(Array(zero.buffer, zero.address, repeated))
+
+    def _spill(self, variable: Variable) -> _Spilled | None:
+        """None if the disk has no room."""
+        try:
+            if self._file is None:
+                file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                self._file = self._stack.enter_context(file)
+            offset = self._file.tell()
+            rest = np.ravel(variable.device.to_numpy(variable._array)).view(np.uint8)
+            while rest.size:
+                rest = rest[self._file.write(rest.data) :]
+        except OSError:
+            return None
+        return _Spilled(self._file, offset, variable._array.layout)
+
+    def roll_back(self) -> None:
+        while self._log:
+            variable, old, written = self._log[-1]
+            if isinstance(old, _Spilled):
+                old.file.seek(old.offset)
+                content = np.fromfile(old.file, np.uint8, old.layout.nbytes)
+                values = content.view(variable.dtype.numpy).reshape(variable.shape)
+                old = variable.device.from_numpy(values)
+            variable._replace(old)
+            variable._written = written
+            self._log.pop()
+
+
+@contextmanager
+def _undone_on_failure(room: int) -> Iterator[_Undo]:
+    with ExitStack() as stack:
+        undo = _Undo(room, stack)
+        try:
+            yield undo
+        except BaseException:
+            while True:
+                with suppress(KeyboardInterrupt):  # It would leave a mix of old and new.
+                    undo.roll_back()
+                    break
+            raise

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfdx_py.errors import FileFormatError
-from dfdx_py.io import single
+from dfdx_py.io import files, single
+from dfdx_py.io.stored import Contents, read_all
 from dfdx_py.kernels.devices import Cpu
 from dfdx_py.optim import outline
 from dfdx_py.tensor import Tensor
@@ -36,7 +37,11 @@ def write(path: Path, content: Content) -> None:
 
 def read(path: Path) -> tuple[dict[str, Any], str]:
     """The state, with its "settings", "random" and "parts", and its checksum."""
-    metadata = single.read_metadata(path)
+    return files.read(path, lambda contents: _unpacked(path, contents))
+
+
+def _unpacked(path: Path, contents: Contents) -> tuple[dict[str, Any], str]:
+    metadata = contents.metadata()
     if metadata.keys().isdisjoint((_STATE_KEY, _CHECKSUM_KEY)):
         raise FileFormatError(
             f"cannot load {path}: it is not the checkpoint of a run. For weights, use model.load."
@@ -49,7 +54,7 @@ def read(path: Path) -> tuple[dict[str, Any], str]:
                 f"up to {_VERSION}. Upgrade dfdx_py."
             )
         case {"version": 1, "settings": dict(), "random": list(), "parts": dict()}:
-            tensors = single.read(path, Cpu())
+            tensors = read_all(contents, Cpu())
             if (checksum := _checksum(text, tensors)) == metadata.get(_CHECKSUM_KEY):
                 return outline.joined(text, tensors), checksum
     raise FileFormatError(
@@ -60,7 +65,7 @@ def read(path: Path) -> tuple[dict[str, Any], str]:
 def stored_checksum(path: Path) -> str | None:
     """What the file's header says, or None if it is no checkpoint."""
     try:
-        return single.read_metadata(path).get(_CHECKSUM_KEY) if path.is_file() else None
+        return files.load_metadata(path).get(_CHECKSUM_KEY) if path.is_file() else None
     except FileFormatError:
         return None
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from dfdx_py import random
-from dfdx_py.atomic import FilePath
+from dfdx_py.atomic import FilePath, expanded
 from dfdx_py.errors import ArgumentError, DfdxError, DTypeError
 from dfdx_py.optim import checkpoint_file, outline
 
@@ -46,7 +45,7 @@ class Checkpoint:
         text, tensors = outline.split({"settings": {} if settings is None else settings})
         if tensors or not isinstance(settings, Mapping | None):
             raise DTypeError("Checkpoint: settings must be a dict of numbers and text.")
-        self._path, self._parts = Path(path), parts
+        self._path, self._parts = expanded(path), parts
         self._settings: dict[str, Any] = outline.joined(text, {})["settings"]
         self._own: set[str] = set()
         """The checksum of the file that this last saved or loaded, and of one that it is saving."""

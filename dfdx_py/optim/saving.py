@@ -12,8 +12,10 @@ from dfdx_py import io
 from dfdx_py.atomic import FilePath
 from dfdx_py.dtypes import DType
 from dfdx_py.errors import ArgumentError, DTypeError, FileFormatError
+from dfdx_py.io.stored import Contents, read_all
 from dfdx_py.kernels.array import Array, Shape, dense
 from dfdx_py.kernels.composed import basics
+from dfdx_py.kernels.devices import Cpu
 from dfdx_py.kernels.traits import Device
 from dfdx_py.optim import outline
 from dfdx_py.tensor import Tensor, checks
@@ -128,12 +130,15 @@ class Resumable(ABC):
     def load(self, path: FilePath) -> Self:
         """Takes on the state that `save` wrote."""
         failure = f"cannot load {os.fspath(path)}"
-        text = io.load_metadata(path).get(_METADATA_KEY)
-        if text is None:
+
+        def state_in(contents: Contents) -> Any:
+            if (text := contents.metadata().get(_METADATA_KEY)) is not None:
+                return outline.joined(text, read_all(contents, Cpu()))
             raise FileFormatError(
                 f"{failure}: no optimizer or schedule saved it. For weights, use model.load."
             )
-        state = outline.joined(text, io.load(path))
+
+        state = io.files.read(path, state_in)
         if not isinstance(state, dict):
             raise FileFormatError(f"{failure}: its metadata is damaged. Save or copy it again.")
         _refuse_newer(failure, state, FileFormatError)

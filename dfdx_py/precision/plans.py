@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dfdx_py import io
-from dfdx_py.atomic import FilePath, replacing
+from dfdx_py.atomic import FilePath, expanded, replacing
 from dfdx_py.dtypes import f32
 from dfdx_py.errors import ArgumentError, DfdxError, DTypeError, FileFormatError
 from dfdx_py.nn import BaseModule, tree
@@ -223,7 +223,7 @@ class Plan:
         try:
             if is_model and text is None:
                 raise FileFormatError("it holds weights, but no plan.")
-            return cls(**_arguments(json.loads(text or _small_file(Path(path)))))
+            return cls(**_arguments(json.loads(text or _small_file(expanded(path)))))
         except (ValueError, RecursionError, DfdxError) as error:
             cause = error if isinstance(error, DfdxError) else f"it is not JSON ({error})."
             raise FileFormatError(f"cannot load the plan {os.fspath(path)}: {cause}") from None
@@ -232,10 +232,8 @@ class Plan:
 def _small_file(path: Path) -> bytes:
     with path.open("rb") as file:
         # A pipe has no size until it is read.
-        if (
-            path.stat().st_size <= _LARGEST_FILE
-            and len(text := file.read(_LARGEST_FILE + 1)) <= _LARGEST_FILE
-        ):
+        size = path.stat().st_size if path.is_file() else _LARGEST_FILE
+        if size <= _LARGEST_FILE and len(text := file.read(size + 1)) <= _LARGEST_FILE:
             return text
     raise FileFormatError(
         f"at over {_LARGEST_FILE >> 20} MiB it is too large to be a plan. Weights with a plan "

@@ -102,6 +102,10 @@ def killed_at(step):
     before_step(step, lambda _: os.kill(os.getpid(), signal.SIGKILL))
 
 
+def terminated_at(step):
+    before_step(step, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+
+
 def full_disk_at(step):
     def refuse(file):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file)
@@ -151,7 +155,7 @@ def outcomes(kind, folder):
     start()
     old = kind.read(path)
     kind.save(path, NEW)
-    new = kind.read(path)
+    new, entries = kind.read(path), len([*folder.rglob("*")])
 
     def tried(fault, step):
         before, end = start(), ending(kind, path, fault, step)
@@ -159,7 +163,12 @@ def outcomes(kind, folder):
         state = "old" if found == old else "new" if found == new else "torn"
         if fault is limited_at and state == "old" and set(folder.rglob("*")) != before:
             state = "littered"
+        if fault is terminated_at and len([*folder.rglob("*")]) > entries:
+            state = "littered"
         kind.save(path, NEW)
+        # An entry of the cache is not written again, so only another entry's save would sweep.
+        if kind.name != "cache" and len([*folder.rglob("*")]) != entries:
+            state = "littered for good"
         return f"{end} {state if kind.read(path) == new else 'stuck'}"
 
     result = {}
@@ -170,6 +179,8 @@ def outcomes(kind, folder):
             ends.append(tried(kill, len(ends)))
         result[kill.__name__] = Counter(ends)
         result[error.__name__] = Counter(tried(error, step) for step in range(len(ends)))
+    steps = range(result["killed_at"].total())
+    result["terminated_at"] = Counter(tried(terminated_at, step) for step in steps)
     return result
 
 

@@ -2,16 +2,18 @@
 
 import json
 import os
+import signal
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from safetensors import SafetensorError
 
 import dfdx_py as dx
-from dfdx_py import io
+from dfdx_py import atomic, io
 from dfdx_py.atomic import replacing
 from dfdx_py.io import single
 
@@ -53,10 +55,47 @@ def test_a_kill_or_a_full_disk_at_any_step_of_any_save(tmp_path):
         refused = "returned old" if kind == "cache" else "raised old"  # It only saves time.
         assert {fault: set(counts) - {"returned new"} for fault, counts in endings.items()} == {
             "killed_at": {"killed old", "killed new"},
+            "terminated_at": {"killed old", "killed new"},
             "killed_while_writing_at": {"killed old"},
             "full_disk_at": {refused},
             "limited_at": {refused},
         }, kind
+
+
+@posix
+def test_a_sweep_spares_live_drafts_and_what_is_not_a_draft(tmp_path):
+    ending = "0" * 16
+    host = "0" * 8 if atomic._HOST != "0" * 8 else "1" * 8
+    dead, remote = (tmp_path / f".saving-{each}-{ending}" for each in (atomic._HOST, host))
+    others = [tmp_path / ".saving-notes", tmp_path / "linked"]
+    with replacing(tmp_path / "live") as draft:
+        draft.write_text("whole")
+        assert stat.S_IMODE(draft.parent.stat().st_mode) & 0o077 == 0
+        for folder in (dead, remote, *others):
+            folder.mkdir()
+            (folder / "lock").touch()
+        (tmp_path / f".saving-{atomic._HOST}-{'1' * 16}").symlink_to(others[1])
+        save(tmp_path / "model")
+    assert (tmp_path / "live").read_text() == "whole"
+    assert (dead.exists(), remote.exists()) == (False, True)
+    os.utime(remote / "lock", (time.time() - 7200,) * 2)
+    save(tmp_path / "model")
+    assert not remote.exists()
+    assert all((folder / "lock").exists() for folder in others)
+
+
+def test_a_programs_own_handler_of_sigterm_is_left_in_charge(tmp_path):
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        with replacing(tmp_path / "file") as draft:
+            signal.raise_signal(signal.SIGTERM)
+            draft.write_text("whole")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    save(tmp_path / "model")
+    assert (received, (tmp_path / "file").read_text()) == ([signal.SIGTERM], "whole")
+    assert signal.getsignal(signal.SIGTERM) is before
 
 
 def test_an_error_about_another_file_keeps_its_name(tmp_path):

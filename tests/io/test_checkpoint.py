@@ -75,7 +75,7 @@ def test_a_tied_tensor_is_stored_once_and_equal_ones_stay_apart(path):
     tied = dx.ones(2)
     io.save({"b": tied, "a": tied, "équal": dx.ones(2), "view": tied[:1]}, path)
     header, data = read(path)
-    assert json.loads(header["__metadata__"]["dfdx_py"]) == {"version": 1, "ties": {"a": "b"}}
+    assert json.loads(header["__metadata__"]["dfdx_py"])["ties"] == {"a": "b"}
     assert len(data) == 4 * (2 + 2 + 1)
     loaded = io.load(path)
     assert list(loaded) == ["a", "b", "view", "équal"]
@@ -207,3 +207,15 @@ def test_metadata_comes_back_without_the_entry_of_the_format(path):
 def test_metadata_is_text(metadata, path):
     with pytest.raises(ArgumentError, match="metadata maps strings"):
         io.save({}, path, metadata=metadata)
+
+
+@pytest.mark.parametrize("given", [{}, {"step": "7"}, {"format": "pt"}, {"format": "mlx"}])
+def test_a_file_names_its_format_for_transformers_unless_the_user_does(given, path):
+    io.save({"x": dx.ones(1)}, path, metadata=given)
+    assert read(path)[0]["__metadata__"]["format"] == given.get("format", "pt")
+    assert io.load_metadata(path) == given
+
+
+def test_the_format_in_a_file_without_added_keys_is_the_users(path):
+    write(path, metadata={"format": "pt", "dfdx_py": '{"version": 1, "ties": {}}'})
+    assert io.load_metadata(path) == {"format": "pt"}

@@ -3,13 +3,14 @@
 import json
 import os
 import pathlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import dfdx_py as dx
-from dfdx_py import io
+from dfdx_py import io, nn
 from dfdx_py.errors import ArgumentError, FileFormatError
 
 INDEX = "model.safetensors.index.json"
@@ -94,7 +95,7 @@ def test_a_bad_index_is_named_with_the_cause(folder, content, cause):
 
 
 def test_a_damaged_last_shard_is_named_before_any_tensor_is_read(folder, monkeypatch):
-    monkeypatch.setattr(io.single, "read", lambda *_: pytest.fail("read"))
+    monkeypatch.setattr(io.stored, "as_tensor", lambda *_: pytest.fail("read"))
     (folder / "two").write_bytes((folder / "two").read_bytes()[:-1])
     with pytest.raises(FileFormatError, match="two: the file is truncated"):
         io.load(folder)
@@ -165,6 +166,69 @@ def test_a_new_shard_does_not_fill_a_gap_in_an_old_checkpoint(tmp_path):
     (lost := tmp_path / "model-00001-of-00003.safetensors").unlink()
     save(tmp_path, 2.0)
     assert (lost.exists(), loaded(tmp_path)["a"]) == (False, 2)
+
+
+def test_saves_at_once_leave_one_whole_checkpoint(tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(8):
+            list(pool.map(save, [tmp_path] * 3, [1.0, 2.0, 3.0]))
+            assert len(set(loaded(tmp_path).values())) == 1
+            assert len(contents(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("most_open", [0, 3])
+@pytest.mark.parametrize("saves", [1, 2])  # The second uses the names of the first again.
+@pytest.mark.parametrize("step", range(1, 4))
+def test_a_load_that_saves_overtake_is_all_old_or_all_new(
+    step, saves, most_open, tmp_path, monkeypatch
+):
+    def overtaken(owner, name):
+        original, calls = getattr(owner, name), []
+
+        def call(*args, **kwargs):
+            calls.append(name)
+            if len(calls) == step:
+                for value in range(saves):
+                    save(tmp_path, 2.0 + value)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, call)
+
+    model = nn.Stateless()
+    model.a, model.b, model.c = (nn.Parameter(dx.zeros(1)) for _ in "abc")
+    monkeypatch.setattr(io.sharded, "_most_open_files", lambda: most_open, raising=False)
+    for moment in (io.single, "safe_open"), (io.single._Entry, "_read"):
+        for load in io.load, lambda path: model.load(path).state_dict():
+            save(tmp_path, 1.0)
+            overtaken(*moment)
+            assert {x.item() for x in load(tmp_path).values()} in ({1}, {1 + saves})
+
+
+def test_a_file_that_takes_the_name_of_a_killed_saves_shard_is_kept(tmp_path, monkeypatch):
+    save(tmp_path, 1.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(pathlib.Path, "unlink", lambda *_, **__: os.rmdir(tmp_path))
+        save(tmp_path, 2.0)  # It can delete nothing.
+    (mine := tmp_path / "model-00001-of-00003.safetensors").write_text("mine")
+    save(tmp_path, 3.0)
+    assert (mine.read_text(), len(contents(tmp_path))) == ("mine", 5)
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", lambda *_: os.rmdir(__file__))
+    for value in (1.0, 2.0):
+        save(tmp_path, value)
+        assert (loaded(tmp_path)["a"], len(contents(tmp_path))) == (value, 4)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
+def test_saving_over_a_link_to_an_index_leaves_that_checkpoint_whole(tmp_path):
+    save(first := tmp_path / "first", 1.0)
+    (second := tmp_path / "second").mkdir()
+    for path in first.iterdir():
+        (second / path.name).symlink_to(path)
+    save(second, 2.0)
+    assert (loaded(first)["a"], loaded(second)["a"], len(contents(second))) == (1, 2, 4)
 
 
 def test_bad_arguments(tmp_path):

@@ -55,7 +55,7 @@ def test_shards(tmp_path):
     dx.io.save(model.state_dict(), tmp_path, max_shard_bytes=8000)
     assert models.load(tmp_path)(**inputs).tolist() == model(**inputs).tolist()
     next(tmp_path.glob("model-00002-*")).unlink()
-    refused("it has no model-00002", models.load, tmp_path)
+    refused("its shard model-00002.* is missing", models.load, tmp_path)
 
 
 def test_the_first_layout_of_gpt2(tmp_path):

@@ -65,3 +65,20 @@ def test_without_inputs_nothing_runs():
     assert nn.summary(nn.ModuleList([nn.Linear(2, 3)])).parameter_bytes == 36
     with pytest.raises(DTypeError, match="needs a module"):
         nn.summary(dx.sin)
+
+
+@pytest.mark.parametrize("control", ["\x1b[2J", "\n", "\r", "\x9b", "\u202e"])
+def test_a_name_cannot_control_the_terminal(control):
+    def shown(name):
+        model = type(name, (nn.Stateless,), {})()
+        model.layers = {name: nn.Linear(1, 1)}
+        setattr(model, name, model.layers[name].weight)
+        return repr(model), repr(nn.summary(model))
+
+    escaped = ascii(control)[1:-1]
+    assert shown(f"a{control}b") == shown(f"a{escaped}b")
+
+
+def test_nor_can_a_name_in_an_error():
+    with pytest.raises(DTypeError, match=r"layer a\\x1b\[2J must be a module"):
+        nn.ModuleDict({"a\x1b[2J": 1})

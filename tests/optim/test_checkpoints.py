@@ -171,7 +171,7 @@ def test_only_the_runs_own_file_is_replaced(saved, path):
     assert saved.checkpoint.exists()
 
 
-@pytest.mark.parametrize("moment", ["_check_replaceable", "_sync_folder"])
+@pytest.mark.parametrize("moment", ["_check_replaceable", "sync_folder"])
 def test_a_save_that_was_interrupted_can_be_made_again(saved, monkeypatch, moment):
     saved.log["more"] = 1
     with monkeypatch.context() as patch:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dfdx_py.atomic import replacing
+from dfdx_py.atomic import expanded, replacing
 from dfdx_py.errors import DeviceError
 from dfdx_py.extras import install_advice
 from dfdx_py.kernels.cuda.driver import extra
@@ -139,7 +139,7 @@ def compiled(source: str, entries: Sequence[str], architecture: int) -> Iterator
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("DFDX_CACHE_DIR"):
-        return Path(chosen, "cuda")
+        return expanded(chosen) / "cuda"
     import platformdirs
 
     return platformdirs.user_cache_path("dfdx_py") / "cuda"
