@@ -26,7 +26,8 @@ def average(grads: Gradients, model: BaseModule, count: float) -> Gradients:
     `count` is the weight of this rank: how many samples its loss is the mean of. At 0, its
     gradients are not read. A gradient that only some ranks have counts as zero on the others.
     Halves are averaged in f32, and reach an optimizer unrounded. The result is not traced, and
-    leaves out the gradients of anything else. Every rank also takes the saved buffers of rank 0.
+    leaves out the gradients of anything else. The means also replace the gradients in `grads`,
+    and every rank takes the saved buffers of rank 0.
     """
     if not isinstance(grads, Gradients):
         raise DTypeError(
@@ -38,7 +39,7 @@ def average(grads: Gradients, model: BaseModule, count: float) -> Gradients:
     own = {node: grads._by_node[node] for node in trained if node in grads._by_node}
     job = world()
     if not isinstance(job, Job):
-        return Gradients()._with({node: _alone(grad, count) for node, grad in own.items()})
+        return _stored(grads, {node: _alone(grad, count) for node, grad in own.items()})
 
     buffers = [buffer for buffer in model.buffers() if buffer._persistent]
     answer = fingerprint([*parameters, *buffers]), count, [node in own for node in trained]
@@ -59,6 +60,11 @@ def average(grads: Gradients, model: BaseModule, count: float) -> Gradients:
             terms = [(trained[node], own.get(node) if count else None) for node in chosen]
             means.update(zip(chosen, _summed(job, terms, count / (total or 1)), strict=True))
         copy_first(job, buffers)
+    return _stored(grads, means)
+
+
+def _stored(grads: Gradients, means: dict[Node, Tensor]) -> Gradients:
+    grads._by_node.update(means)
     return Gradients()._with(means)
 
 

@@ -18,7 +18,7 @@ from dfdx_py.tensor.ops.indexing import take_along_axis
 from dfdx_py.tensor.ops.joining import concat
 from dfdx_py.tensor.ops.logic import where
 from dfdx_py.tensor.ops.padding import pad
-from dfdx_py.tensor.ops.sampling import categorical
+from dfdx_py.tensor.ops.sampling import categorical, check_peaks
 from dfdx_py.typing import D, E
 
 
@@ -112,7 +112,7 @@ class LanguageModel(nn.Module[E, D]):
 
         At temperature 0 each is the likeliest; otherwise it is drawn from softmax(logits /
         temperature) over the `top_k` likeliest. A row that has made an end token is filled with
-        padding until all have.
+        padding until all have. Logits that hold NaN or +inf raise an error.
         """
         steps = checks.integer("generate", "max_new_tokens", max_new_tokens, 0)
         temperature = checks.number("generate", "temperature", temperature, 0)
@@ -125,7 +125,9 @@ class LanguageModel(nn.Module[E, D]):
         with no_grad():
             for _ in range(steps):
                 logits = self._step(pieces[-1], input_ids, mask, past)
-                token = _chosen(logits[:, 0], temperature, top_k)
+                logits = logits[:, 0]
+                check_peaks("generate", where(ended, 0, logits.max(-1, keepdims=True)))
+                token = _chosen(where(ended, 0, logits) if ends else logits, temperature, top_k)
                 if ends:
                     token = where(ended, ends[0] if padding is None else padding, token)
                 pieces.append(token)
@@ -145,4 +147,5 @@ def _chosen(logits: Tensor[E, D], temperature: float, top_k: int | None) -> Tens
         return take_along_axis(best.indices, _chosen(best.values, temperature, None), 1)
     # Widened and shifted, so that a low temperature neither rounds nor overflows them.
     wide = logits.to(logits.dtype.compute)
+    temperature = min(max(temperature, wide.dtype.smallest_normal), wide.dtype.max)
     return categorical((wide - wide.max(-1, keepdims=True)) / temperature)[:, None]

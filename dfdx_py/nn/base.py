@@ -17,7 +17,7 @@ from dfdx_py.nn.hooks import Hook, call_with_hooks, live
 from dfdx_py.nn.parameter import Buffer, Parameter
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.advice import FOR_MODULES, advising
-from dfdx_py.tensor.journal import note
+from dfdx_py.tensor.journal import note, note_attribute
 from dfdx_py.text import printable, printable_lines
 
 Forward = TypeVar("Forward", covariant=True)
@@ -69,8 +69,15 @@ class BaseModule(tree.Branch):
                     f"would be neither trained nor saved. Use .{name}.assign(value), or set it "
                     f"to nn.{kind}(value)."
                 )
+            if old is not value and isinstance(old, Parameter | BaseModule):
+                note_replacement(old, value)
             if name in ("training", "_hooks"):
                 note(self, name)
+            elif name in vars(self) and not (
+                isinstance(old, Tensor) and old._node and old._node.parents
+            ):
+                # An activation is left out: it would keep the graph of every earlier call alive.
+                note_attribute(self, name)
             super().__setattr__(name, value)
 
     def _signature(self) -> inspect.Signature:
@@ -229,3 +236,17 @@ class BaseModule(tree.Branch):
             return f"{title}({options})"
         body = textwrap.indent("\n".join(filter(None, [options, *children])), "  ")
         return f"{title}(\n{body}\n)"
+
+
+def note_replacement(old: object, new: object) -> None:
+    """Tells the trained parameters in `old` that those in `new` have taken their place."""
+    trained = [parameter for parameter in _parameters_in(old) if parameter._has_optimizer]
+    if trained:
+        for parameter in _parameters_in(new):
+            trained[0]._succeeded_by(parameter)
+
+
+def _parameters_in(value: object) -> list[Parameter]:
+    if isinstance(value, BaseModule):
+        return list(value.parameters())
+    return [value] if isinstance(value, Parameter) else []

@@ -17,6 +17,7 @@ from dfdx_py.dtypes import FLOATS, DType, Float, f32
 from dfdx_py.errors import DeviceError, DTypeError
 from dfdx_py.kernels.devices import Cpu
 from dfdx_py.kernels.traits import Device
+from dfdx_py.nn.inference import inferred
 from dfdx_py.tensor import checks
 from dfdx_py.typing import D, E
 
@@ -37,14 +38,41 @@ class Construction:
     def __init__(self, module: Placed, arguments: Sequence[object]) -> None:
         self.module = module
         self.name = type(module).__name__
-        self.bindings = _bind(type(module), [self._resolve(each) for each in arguments])
+        self._arguments = [self._resolve(each) for each in arguments]
+        self.bindings = _bind(type(module), self._arguments)
         self.has_dtype = self.has_device = False
         self._device_kind: type | None = None
         around = _current.get()
         outer = around[0].module if around else Placed
         module._dtype, module._device = outer._dtype, outer._device
-        root = next(kind for kind in self.bindings if Placed in kind.__bases__)
-        self.choose(*self.bindings[root].values())
+        self._given: set[object] = set()
+        """Those of E and D that `of` or a keyword has chosen."""
+        self.choose(*_placement_in(self.bindings))
+        self._given.clear()
+
+    def infer(self, kind: type, init: Callable[..., None], args: Any, kwargs: Any) -> None:
+        """What no subscript names follows the arguments of `kind.__init__`, as for a checker."""
+        variables = vars(kind).get("__parameters__", ())
+        if not variables or kind not in self.bindings:
+            return
+        found = inferred(kind, init, (self.module, *args), kwargs, _placement)
+        if not found:
+            return
+        # Without the variables' defaults, which give way to an argument.
+        named = _bind(type(self.module), self._arguments, default=lambda variable: Any)[kind]
+        dtype, device = _placement(kind, variables)
+        for variable, value in found.items():
+            if named.get(variable) is not Any:
+                continue
+            if variable is dtype:
+                if E not in self._given:
+                    self.module._dtype, self.has_dtype = value, False
+                value = Any
+            elif variable is device:
+                if D not in self._given:
+                    self.module._device, self.has_device, self._device_kind = value, False, None
+                value = Any
+            self.bindings[kind][variable] = value
 
     def _resolve(self, argument: object) -> object:
         """A type variable stands for its value in the module around this one."""
@@ -84,6 +112,7 @@ class Construction:
                 "Give only one, or write Any in the brackets."
             )
         self.module._dtype, self.has_dtype = dtype, True
+        self._given.add(E)
 
     def _choose_device(self, device: Device) -> None:
         agrees = device is self.module._device or type(device) is self._device_kind
@@ -93,6 +122,7 @@ class Construction:
                 "too. Give only one, or write Any in the brackets."
             )
         self.module._device, self.has_device, self._device_kind = device, True, None
+        self._given.add(D)
 
     @contextmanager
     def running(self, kind: type) -> Iterator[None]:
@@ -122,9 +152,11 @@ def _default(variable: object) -> object:
     return default if isinstance(default, type) and variable not in (E, D) else Any
 
 
-def _bind(kind: type, arguments: Sequence[object]) -> Bindings:
+def _bind(
+    kind: type, arguments: Sequence[object], default: Callable[[object], object] = _default
+) -> Bindings:
     variables = vars(kind).get("__parameters__", ())
-    own = {variable: _default(variable) for variable in variables}
+    own = {variable: default(variable) for variable in variables}
     own.update(zip(variables, arguments, strict=False))
     bindings: Bindings = {kind: own}
     for base in vars(kind).get("__orig_bases__", kind.__bases__):
@@ -136,6 +168,16 @@ def _bind(kind: type, arguments: Sequence[object]) -> Bindings:
                 known = bindings.setdefault(ancestor, values)
                 known.update({key: value for key, value in values.items() if known[key] is Any})
     return bindings
+
+
+def _placement_in(bindings: Bindings) -> tuple[Any, ...]:
+    root = next(kind for kind in bindings if Placed in kind.__bases__)
+    return tuple(bindings[root].values())
+
+
+def _placement(kind: type, arguments: Sequence[object]) -> tuple[Any, ...]:
+    """The dtype and the device that `kind[arguments]` has, if it is a module."""
+    return _placement_in(_bind(kind, arguments)) if issubclass(kind, Placed) else ()
 
 
 def construction_of(module: Placed) -> Construction | None:
@@ -150,6 +192,7 @@ def scoped(kind: type, init: Callable[..., None]) -> Callable[..., None]:
     def scoped_init(module: Any, /, *args: Any, **kwargs: Any) -> None:
         begun = construction_of(module)
         construction = begun or Construction(module, ())
+        construction.infer(kind, init, args, kwargs)
         with construction.running(kind):
             init(module, *args, **kwargs)
         if not begun:

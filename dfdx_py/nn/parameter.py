@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from dfdx_py.dtypes import DType
 from dfdx_py.kernels.traits import Device
@@ -16,7 +17,16 @@ from dfdx_py.tensor.variable import Variable
 class Parameter(Variable[T_any, D_any]):
     """A float tensor that optimizers train. It is traced unless frozen."""
 
-    __slots__ = ()
+    __slots__ = ("_family", "_has_optimizer")
+
+    _family: WeakValueDictionary[int, Parameter] | None
+    """The living parameters that were converted from or assigned over one another, by id."""
+    _has_optimizer: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)  # Unpickling skips __init__.
+        self._family, self._has_optimizer = None, False
+        return self
 
     def __init__(self, value: Tensor[T_any, D_any]) -> None:
         super().__init__(checks.floating("Parameter", value, "the value"))
@@ -29,7 +39,20 @@ class Parameter(Variable[T_any, D_any]):
 
     def _converted(self, target: type[DType] | Device) -> Parameter:
         value: Tensor = self.detach().to(target)
-        return Parameter(value).freeze(not self.is_traced)
+        result = Parameter(value).freeze(not self.is_traced)
+        self._succeeded_by(result)
+        return result
+
+    def _succeeded_by(self, other: Parameter) -> None:
+        """Lets an optimizer of this parameter notice when `other` is used in its place."""
+        if self._family is None:
+            self._family = WeakValueDictionary({id(self): self})
+        self._family[id(other)] = other
+        if other._family is None:
+            other._family = self._family
+
+    def _relatives(self) -> list[Parameter]:
+        return [] if self._family is None else [*self._family.values()]
 
 
 class Buffer(Variable[T_any, D_any]):

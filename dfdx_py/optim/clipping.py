@@ -1,4 +1,4 @@
-"""Measuring and limiting gradients. The results are not traced."""
+"""Measuring and limiting gradients. Results are traced if the gradients are."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ from dfdx_py.kernels.formulas import Expr, Formula, elementwise
 from dfdx_py.kernels.formulas import expression as m
 from dfdx_py.nn.parameter import Parameter
 from dfdx_py.optim.groups import distinct
-from dfdx_py.optim.norm import moved, norm_factors
+from dfdx_py.optim.norm import moved, norm_factors, widest
 from dfdx_py.optim.optimizer import no_gradients
 from dfdx_py.tensor import Tensor, checks
 from dfdx_py.tensor.gradients import Gradients
-from dfdx_py.tensor.graph import Node
+from dfdx_py.tensor.graph import Node, modes
+from dfdx_py.tensor.ops.joining import stack
+from dfdx_py.tensor.ops.logic import isfinite, where
+from dfdx_py.tensor.ops.statistics import vector_norm
+from dfdx_py.tensor.primitives import evaluate, widen
 
 
 @Formula
@@ -37,6 +41,8 @@ def grad_norm(grads: Gradients, *, params: Iterable[Parameter] | None = None) ->
     It has no axes, and is f64 if any gradient is, or else f32.
     """
     tensors = list(_chosen("grad_norm", grads, params).values())
+    if _are_traced(tensors):
+        return _traced_norm(tensors)
     root, unit = norm_factors(tensors)
     device = tensors[0]._device
     (norm,) = device.map(elementwise.multiply, (root, unit), root.dtype, (root.dtype,))
@@ -46,7 +52,7 @@ def grad_norm(grads: Gradients, *, params: Iterable[Parameter] | None = None) ->
 def clip_grad_norm(
     grads: Gradients, max_norm: float, *, params: Iterable[Parameter] | None = None
 ) -> Gradients:
-    """New gradients, all scaled by max_norm / grad_norm(grads) if that is below 1.
+    """Scales `grads` in place by max_norm / grad_norm(grads) if that is below 1, and returns it.
 
     With `params`, only their gradients are measured and scaled. If any of those holds an infinity
     or a NaN, they all become NaN.
@@ -54,6 +60,12 @@ def clip_grad_norm(
     chosen = _chosen("clip_grad_norm", grads, params)
     max_norm = checks.number("clip_grad_norm", "max_norm", max_norm, 0)
     tensors = list(chosen.values())
+    if _are_traced(tensors):
+        norm = _traced_norm(tensors)
+        factor = where(norm <= max_norm, 1, max_norm / where(isfinite(norm), norm, math.nan))
+        for node, grad in chosen.items():
+            grads._by_node[node] = widen(grad) * factor.to(grad.device).to(node.dtype.compute)
+        return grads
     root, unit = norm_factors(tensors)
     origin, wide = tensors[0]._device, root.dtype
     factors = origin.map(_shrinkage, (root, unit, max_norm), wide, (wide, wide))
@@ -61,20 +73,31 @@ def clip_grad_norm(
         device = grad._device
         operands = grad._array, *(moved(factor, origin, device) for factor in factors)
         chosen[node] = Tensor(device.map(_shrunk, operands, wide, (node.dtype.compute,))[0], device)
-    return grads._with(chosen)
+    grads._by_node.update(chosen)
+    return grads
 
 
 def clip_grad_value(
     grads: Gradients, clip_value: float, *, params: Iterable[Parameter] | None = None
 ) -> Gradients:
-    """New gradients with each element, or each of `params`, limited to ±clip_value. NaN stays."""
+    """Limits `grads`, or those of `params`, in place to ±clip_value, and returns it. NaN stays."""
     chosen = _chosen("clip_grad_value", grads, params)
     high = checks.number("clip_grad_value", "clip_value", clip_value, 0)
     for node, grad in chosen.items():
-        device, wide = grad._device, node.dtype.compute
-        (clipped,) = device.map(elementwise.clip, (grad._array, -high, high), wide, (wide,))
-        chosen[node] = Tensor(clipped, device)
-    return grads._with(chosen)
+        wide = node.dtype.compute
+        chosen[node] = evaluate("clip", elementwise.clip, (grad, -high, high), wide, wide)
+    grads._by_node.update(chosen)
+    return grads
+
+
+def _are_traced(tensors: list[Tensor]) -> bool:
+    return modes.recording and any(x._node is not None for x in tensors)
+
+
+def _traced_norm(tensors: list[Tensor]) -> Tensor:
+    """The norm in ops, for a penalty on gradients that `create_graph` made."""
+    wide, device = widest(tensors), tensors[0].device
+    return vector_norm(stack([vector_norm(x.to(wide)).to(device) for x in tensors]))
 
 
 def _chosen(op: str, grads: object, params: object) -> dict[Node, Tensor]:

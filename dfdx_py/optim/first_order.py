@@ -11,7 +11,7 @@ from dfdx_py.errors import DTypeError
 from dfdx_py.kernels.formulas.updates import Rule, as_formula
 from dfdx_py.kernels.traits import Update
 from dfdx_py.optim.groups import Params
-from dfdx_py.optim.optimizer import Optimizer, no_gradients
+from dfdx_py.optim.optimizer import Optimizer, check_not_left_behind, no_gradients
 from dfdx_py.optim.options import Options
 from dfdx_py.optim.saving import peek
 from dfdx_py.optim.state import State
@@ -69,6 +69,7 @@ class FirstOrder(Optimizer):
             for state in states:
                 node = state.parameter._node
                 if node not in by_node:
+                    check_not_left_behind(f"{type(self).__name__}.step", state.parameter, by_node)
                     continue
                 if (state.kind, state.steps) != alike:
                     alike = state.kind, state.steps

@@ -11,7 +11,7 @@ from dfdx_py.kernels.composed import basics
 from dfdx_py.kernels.formulas import elementwise
 from dfdx_py.nn.parameter import Parameter
 from dfdx_py.optim.norm import widest
-from dfdx_py.optim.optimizer import no_gradients
+from dfdx_py.optim.optimizer import check_not_left_behind, no_gradients
 from dfdx_py.optim.saving import own_copy
 from dfdx_py.optim.state import refresh
 from dfdx_py.tensor import Tensor, checks
@@ -82,4 +82,6 @@ class Flat:
         for parameter, part in self._parts(gradient):
             if parameter._node in by_node:
                 basics.write(self.device, by_node[parameter._node]._array, part)
+            else:
+                check_not_left_behind("LBFGS.step", parameter, by_node)
         return Point(position, loss.detach(), gradient)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from dfdx_py.errors import ArgumentError, DfdxError, GradientError
+from dfdx_py.nn.parameter import Parameter
 from dfdx_py.optim.groups import ParamGroup, Params, as_groups, new_group
 from dfdx_py.optim.options import CHECKS, Options, changed, check_together
 from dfdx_py.optim.saving import Resumable, is_size, peek
+from dfdx_py.tensor import checks
 from dfdx_py.tensor.advice import FOR_OPTIMIZERS, advising
+from dfdx_py.tensor.graph import Node
 
 
 @advising(FOR_OPTIMIZERS)
@@ -19,12 +22,13 @@ class Optimizer(Resumable):
     """The base of the optimizers."""
 
     # Slots, so that setting an option as an attribute is an error rather than ignored.
-    __slots__ = ("_defaults", "_groups")
+    __slots__ = ("_defaults", "_group_of", "_groups")
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         name = type(self).__name__
         self._defaults = changed(name, defaults, defaults)
-        self._groups: tuple[ParamGroup, ...] = ()
+        self._groups: Sequence[ParamGroup] = ()
+        self._group_of: dict[Parameter, int] = {}
         for given in as_groups(name, params):
             self.add_param_group(given)
         if not any(group["params"] for group in self.param_groups):
@@ -37,19 +41,36 @@ class Optimizer(Resumable):
     @property
     def param_groups(self) -> tuple[ParamGroup, ...]:
         """For each group, a dict of its "params" and options. Options can be set between steps."""
-        return self._groups
+        self._groups = groups = tuple(self._groups)
+        return groups
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Adds "params" with their own options. Those left out are the constructor's."""
         name = type(self).__name__
         group = new_group(name, param_group, self._defaults)
-        for number, earlier in enumerate(self._groups):
-            if not set(map(id, earlier._params)).isdisjoint(map(id, group._params)):
+        for parameter in group._params:
+            if (number := self._group_of.get(parameter)) is not None:
                 raise ArgumentError(
                     f"{name}: groups {number} and {len(self._groups)} share a parameter, as tied "
                     "layers do. Leave it in one of them."
                 )
-        self._groups += (group,)
+        self._claim(group, len(self._groups))
+        # A list while groups are added, so that adding one does not copy the others.
+        groups = self._groups if isinstance(self._groups, list) else [*self._groups]
+        groups.append(group)
+        self._groups = groups
+
+    def _claim(self, group: ParamGroup, number: int) -> None:
+        for parameter in group._params:
+            self._group_of[parameter] = number
+            parameter._has_optimizer = True
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        for name, value in ((state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
+        self._group_of = {}
+        for number, group in enumerate(self._groups):
+            self._claim(group, number)
 
     @property
     def lr(self) -> float:
@@ -109,3 +130,15 @@ def no_gradients(op: str) -> GradientError:
         f"{op}: none of the parameters has a gradient. They are all frozen, or the loss came from "
         "other ones: model.to(...) returns a new model, so take its parameters after that call."
     )
+
+
+def check_not_left_behind(op: str, parameter: Parameter, reached: Collection[Node | None]) -> None:
+    """For a parameter without a gradient: refuses to skip it if another has taken its place."""
+    for other in parameter._relatives():
+        if other._node in reached and not other._has_optimizer:
+            raise GradientError(
+                f"{op}: a parameter, {checks.summary(parameter)} on {parameter.device}, has no "
+                "gradient, but its copy or replacement has one, and no optimizer trains that. "
+                "model.to(...) returns a new model, so create the optimizer after that call, and "
+                "after replacing layers. If the new one is not to be trained, freeze it."
+            )

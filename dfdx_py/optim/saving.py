@@ -75,8 +75,9 @@ def peek(value: Any, *path: str | int) -> Any:
     """An entry of a state that is not checked yet, or None."""
     for key in path:
         if isinstance(value, list | tuple):
-            value = dict(enumerate(value))
-        value = value.get(key) if isinstance(value, Mapping) else None
+            value = value[key] if isinstance(key, int) and key < len(value) else None
+        else:
+            value = value.get(key) if isinstance(value, Mapping) else None
     return value
 
 

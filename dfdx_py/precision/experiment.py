@@ -27,7 +27,7 @@ from dfdx_py.precision.formats import NATIVE, Format, Target, as_format
 from dfdx_py.precision.usage import Usage
 from dfdx_py.tensor import Tensor, nesting
 from dfdx_py.tensor.dispatch import Call
-from dfdx_py.tensor.graph import no_grad, observed_by, recording
+from dfdx_py.tensor.graph import mode, no_grad, observed_by, recording
 from dfdx_py.tensor.journal import undone
 from dfdx_py.tensor.ops.logic import isnan
 from dfdx_py.tensor.stream import stream
@@ -233,7 +233,7 @@ class Experiment:
         """The output for one batch, whose float inputs are rounded as chosen, or else as given."""
         batch = instead or self.batches[number]
         stream.counter = self._first_draws[number]
-        with recording(True), undone():
+        with recording(True), undone(), mode("measures_errors", True):
             tensors = {
                 id(x): choices.format("inputs", name).stored(x)
                 if choices and x.dtype.is_float

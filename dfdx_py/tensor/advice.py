@@ -44,7 +44,7 @@ FOR_TENSORS = {
     "requires_grad": "Read x.is_traced; change it with x.traced() or parameter.freeze()",
     "requires_grad_": "Use x = x.traced(), or parameter.freeze(False)",
     "softmax": "Use nn.functional.softmax(x, dim)",
-    "split": "Use dfdx_py.split, which takes a number of pieces or the positions to cut at",
+    "split": "Use dfdx_py.split(x, sizes=..., axis=...)",
     "topk": "Use dfdx_py.top_k(x, k)",
     "transpose": "Use x.swapaxes(a, b) for two axes, or x.permute(...) for all",
     "unbind": "Use dfdx_py.unstack(x, axis)",

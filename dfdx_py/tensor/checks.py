@@ -195,17 +195,24 @@ def _possible_shape(op: str, lengths: Shape) -> Shape:
 
 
 def axis(op: str, value: object, ndim: int) -> int:
-    position = value if type(value) is int else integer(op, "an axis", value)
+    position = value if type(value) is int else _as_axis(op, value)
     if not -ndim <= position < ndim:
         raise OutOfRangeError(f"{op}: axis {position} is out of range for {ndim} axes.")
     return position % ndim
+
+
+def _as_axis(op: str, value: object) -> int:
+    if isinstance(value, bool):  # As in PyTorch's x.std(False), where it means `unbiased`.
+        raise DTypeError(f"{op}: an axis must be an integer, got {value}. Pass a flag by name.")
+    return integer(op, "an axis", value)
 
 
 def axes(op: str, value: Axes, ndim: int) -> Shape:
     """Distinct axes in the order given; all of them for None."""
     if value is None:
         return tuple(range(ndim))
-    found = tuple([axis(op, each, ndim) for each in integers(op, "an axis", value)])
+    listed = (value,) if isinstance(value, int) else integers(op, "an axis", value)
+    found = tuple([axis(op, each, ndim) for each in listed])
     if len(set(found)) != len(found):
         raise ArgumentError(f"{op}: the axes {value} name one axis twice.")
     return found

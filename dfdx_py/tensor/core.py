@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, overload
 
@@ -10,11 +11,12 @@ from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from dfdx_py.dtypes import INTEGERS, DType, bool_, i32, i64, u8
-from dfdx_py.errors import DTypeError, ShapeError
+from dfdx_py.errors import DTypeError, GradientError, ShapeError
 from dfdx_py.kernels.array import Array, Shape
 from dfdx_py.kernels.traits import Device
+from dfdx_py.tensor import escapes
 from dfdx_py.tensor.advice import FOR_TENSORS, advising
-from dfdx_py.tensor.graph import Node
+from dfdx_py.tensor.graph import Node, modes
 from dfdx_py.typing import D, E, T
 
 if TYPE_CHECKING:
@@ -130,6 +132,7 @@ class Tensor(Generic[T_any, D_any]):
         return self._device.to_numpy(self._array).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        escapes.check(self, "numpy", "x.numpy() or x.detach()")
         return np.asarray(self.numpy(copy=copy is not False), dtype)
 
     def __dlpack__(
@@ -141,6 +144,7 @@ class Tensor(Generic[T_any, D_any]):
         copy: bool | None = None,
     ) -> Any:
         convert.note_read(self)
+        escapes.check(self, "DLPack", "x.detach()")
         return dlpack.to_capsule(
             self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )
@@ -156,6 +160,7 @@ class Tensor(Generic[T_any, D_any]):
         return bool(self.item())
 
     def __float__(self) -> float:
+        escapes.check_float(self, sys._getframe(1))
         return float(self.item())
 
     def __int__(self) -> int:
@@ -177,6 +182,14 @@ class Tensor(Generic[T_any, D_any]):
 
     def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
         return convert.restore, (self.numpy(), self._device, self.is_traced)
+
+    def __copy__(self) -> Tensor[T_any, D_any]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tensor[T_any, D_any]:
+        if self._node is not None and self._node.parents:
+            return self  # A new leaf would cut the graph.
+        return convert.restore(self.numpy(), self._device, self.is_traced)
 
     # Shape and indexing
 
@@ -336,6 +349,21 @@ class Tensor(Generic[T_any, D_any]):
 
     def __matmul__(self, other: Tensor[T_any, D_any]) -> Tensor[T_any, D_any]:
         return matmul.matmul(self, other)
+
+    if not TYPE_CHECKING:
+
+        def __iadd__(self, other):
+            """Leaves the work to the plain operator, unless an update in place was meant."""
+            node = self._node
+            if node is not None and not node.parents and node.rules == () and not modes.recording:
+                raise GradientError(
+                    "a tensor from .traced() never changes, so an operator such as -= cannot "
+                    "update it. Make it an nn.Parameter, or write x = (x - step).traced()."
+                )
+            return NotImplemented
+
+        __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __iadd__
+        __imod__ = __ipow__ = __imatmul__ = __iadd__
 
     def __neg__(self) -> Tensor[T_any, D_any]:
         return elementwise.negative(self)

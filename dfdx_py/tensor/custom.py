@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
+import numpy as np
+
 from dfdx_py.errors import DTypeError, GradientError
 from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import op, record_jointly, record_many
-from dfdx_py.tensor.graph import modes, tick
-from dfdx_py.tensor.nesting import tensors_in
+from dfdx_py.tensor.graph import mode, modes, tick
+from dfdx_py.tensor.nesting import floats_in, tensors_in
 from dfdx_py.tensor.ops.creation import zeros
 from dfdx_py.tensor.primitives import alias, source
 from dfdx_py.tensor.subgraph import made_since
@@ -36,9 +38,15 @@ def custom_op(
         @functools.wraps(forward)
         def run(*args: P.args, **kwargs: P.kwargs) -> Any:
             start = tick()
-            result, saved = _checked_answer(run.__name__, forward(*args, **kwargs))
-            _check_closed(run.__name__, start, result, args, kwargs)
-            call = _Call(run.__name__, gradient, args, result, saved)
+            read: list[Tensor] = []
+            with mode("on_escape", read.append):
+                result, saved = _checked_answer(run.__name__, forward(*args, **kwargs))
+            _check_closed(run.__name__, start, (result, read), args, kwargs)
+            for notify in modes.on_custom_op:
+                notify((result, saved))
+            leaves_ops = bool(read) or not any(x.is_traced for x in tensors_in(result))
+            is_opaque = leaves_ops and _saves_constants(saved, (result, *args, *kwargs.values()))
+            call = _Call(run.__name__, gradient, args, result, saved, is_opaque)
             results = call.record()
             return tuple(results) if isinstance(result, tuple) else results[0]
 
@@ -72,12 +80,27 @@ def _check_closed(name: str, start: int, result: Any, args: Sequence[Any], kwarg
         )
 
 
+def _saves_constants(saved: Sequence[Any], known: Sequence[Any]) -> bool:
+    """Whether `saved` holds floats whose dependence on the arguments no op recorded."""
+    ids = {id(x) for x in (*known, *tensors_in(known))}
+    arrays = [x for x in saved if isinstance(x, np.ndarray | np.floating) and x.dtype.kind == "f"]
+    tensors = [x for x in floats_in(saved) if not (x.is_traced or x._written)]
+    return any(id(x) not in ids for x in (*arrays, *tensors))
+
+
 class _Call:
     """One use of a custom op, as its backward pass needs it."""
 
     def __init__(
-        self, name: str, gradient: Callable[..., Any], args: Any, result: Any, saved: Any
+        self,
+        name: str,
+        gradient: Callable[..., Any],
+        args: Any,
+        result: Any,
+        saved: Any,
+        is_opaque: bool,
     ) -> None:
+        self._is_opaque = is_opaque
         self._name, self._gradient, self._count = name, gradient, len(args)
         self._inputs = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
         self._traced = [i for i, x in self._inputs.items() if x.is_traced]
@@ -98,7 +121,10 @@ class _Call:
         saved, results = list(self._saved), self.record()
         for place, number in self._saved_results.items():
             saved[place] = results[number]
-        answer = self._gradient(tuple(upstream) if self._is_tuple else upstream[0], *saved)
+        read: list[Tensor] = []
+        with mode("on_escape", read.append):
+            answer = self._gradient(tuple(upstream) if self._is_tuple else upstream[0], *saved)
+        is_opaque = self._is_opaque or bool(read)
         found = answer if isinstance(answer, tuple | list) else (answer,)
         if len(found) != self._count:
             raise GradientError(
@@ -106,26 +132,31 @@ class _Call:
                 "positional arguments. Return one for each, with None where there is no gradient."
             )
         return [
-            self._checked(found[i], i, upstream) if want and found[i] is not None else None
+            self._checked(found[i], i, upstream, is_opaque)
+            if want and found[i] is not None
+            else None
             for i, want in zip(self._traced, wanted, strict=True)
         ]
 
-    def _checked(self, grad: Tensor, position: int, upstream: Sequence[Tensor]) -> Tensor:
+    def _checked(
+        self, grad: Tensor, position: int, upstream: Sequence[Tensor], is_opaque: bool
+    ) -> Tensor:
         x, role = self._inputs[position], f"the gradient of argument {position}"
         checks.alike(self._name, (f"argument {position}", role), x, grad)
         checks.has_shape(self._name, role, grad, x.shape, "like that argument")
         if not modes.recording:
             return grad.detach()
-        if grad.is_traced:
+        if grad.is_traced and not is_opaque:
             return grad
-        # It ignores a traced `upstream`, so it was not made by ops, and its slope is unknown.
+        # Not all of it was made by ops, so its slope is unknown.
         unknown = [*self._inputs.values(), *upstream]
         return record_jointly(self._name, grad._device, grad._array, unknown, self._refuse)
 
     def _refuse(self, grad: Tensor, wanted: Sequence[bool]) -> NoReturn:
         raise GradientError(
-            f"{self._name}: its gradient cannot be differentiated, as no op computes it from the "
-            "incoming gradient. Write it in ops, or return None where it is always zero."
+            f"{self._name}: its gradient cannot be differentiated, as it was not computed by ops "
+            "alone. Write it in ops on the incoming gradient and the saved arguments or results, "
+            "or return None where it is always zero."
         )
 
 

@@ -16,6 +16,7 @@ from dfdx_py.kernels.traits import Device
 from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.graph import Bundle, Node, apply_rules, modes, observed_by, recording
+from dfdx_py.tensor.patches import Patches
 from dfdx_py.tensor.primitives import cast, evaluate
 
 _TIME = operator.attrgetter("time")
@@ -91,6 +92,8 @@ def propagate(
         while queue:
             node = queue.pop()
             grad, parents, rules = pending.pop(node), node.parents, node.rules
+            if type(grad) is Patches:
+                grad = grad.to_dense(node.dtype.compute)
             if node.keeps_gradient if needed is None else node in sources:
                 found[node] = grad
             if rules is None:
@@ -109,6 +112,7 @@ def propagate(
                 grad = cast(grad, node.dtype)
             terms = apply_rules(rules, grad, wanted)
             if node.watcher is not None:
+                terms = [x.to_dense(node.dtype) if type(x) is Patches else x for x in terms]
                 node.watcher(grad, terms)
             if not retain_graph:
                 node.rules, node.parents, node.variables, node.watcher = None, (), (), None
@@ -120,6 +124,8 @@ def propagate(
                     bisect.insort(queue, parent, key=_TIME)
                 elif type(term) is Bundle:
                     pending[parent].update(term)
+                elif type(term) is Patches or type(pending[parent]) is Patches:
+                    pending[parent] = Patches.sum(pending[parent], term, parent.dtype.compute)
                 else:
                     pending[parent] = accumulate(pending[parent], term, parent)
     return found

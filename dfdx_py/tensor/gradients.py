@@ -28,6 +28,9 @@ class Gradients:
     def __repr__(self) -> str:
         return f"<Gradients of {len(self)} tensors>"
 
+    def __copy__(self) -> Gradients:
+        return self._with({})
+
     __iter__ = None  # Python would otherwise iterate by asking for grads[0].
 
     def get(self, tensor: Tensor[T, D]) -> Tensor[T, D] | None:

@@ -13,10 +13,11 @@ from dfdx_py.dtypes import DType
 if TYPE_CHECKING:
     from dfdx_py.tensor.core import Tensor
     from dfdx_py.tensor.dispatch import Observer
+    from dfdx_py.tensor.patches import Patches
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-Rule = Callable[["Tensor"], "Tensor"]
+Rule = Callable[["Tensor"], "Tensor | Patches"]
 """From the gradient of a result to that of one input, which may be left in a wider dtype."""
 
 JointRule = Callable[[Any, Sequence[bool]], Sequence[Any]]
@@ -83,6 +84,14 @@ class Node:
 class _Modes(threading.local):
     recording = True
     observers: tuple[Observer, ...] = ()
+    in_transform = False
+    """Whether `grad` or its kin is running the function that it differentiates."""
+    measures_errors = False
+    """Whether a precision tool is running the model, to which NaN logits are a finding."""
+    on_escape: Callable[[Tensor], None] | None = None
+    """Inside a custom op, is shown each traced tensor whose values go to numpy or Python."""
+    on_custom_op: tuple[Callable[[object], None], ...] = ()
+    """Each running checkpoint is shown what a custom op returned and saved."""
 
 
 modes = _Modes()
@@ -106,6 +115,16 @@ def observed_by(observers: tuple[Observer, ...]) -> Iterator[None]:
         yield
     finally:
         modes.observers = before
+
+
+@contextmanager
+def mode(name: str, value: object) -> Iterator[None]:
+    before = getattr(modes, name)
+    setattr(modes, name, value)
+    try:
+        yield
+    finally:
+        setattr(modes, name, before)
 
 
 @overload

@@ -11,7 +11,8 @@ from weakref import WeakSet
 class Journal:
     """For as long as it lives, keeps the first value of each attribute that this thread `note`s."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_attributes: bool = False) -> None:
+        self._keeps_attributes = keeps_attributes
         self._before: dict[tuple[int, str], tuple[object, object]] = {}
         _open.journals.add(self)
 
@@ -35,14 +36,21 @@ def note(owner: object, *names: str) -> None:
     if _open.journals:
         for journal in _open.journals:
             for name in names:
-                journal._before.setdefault((id(owner), name), (owner, getattr(owner, name)))
+                journal._before.setdefault((id(owner), name), (owner, getattr(owner, name, None)))
+
+
+def note_attribute(module: object, name: str) -> None:
+    """`note` for any attribute that a module has already. Only checkpoints take those back."""
+    for journal in _open.journals or ():
+        if journal._keeps_attributes:
+            journal._before.setdefault((id(module), name), (module, getattr(module, name)))
 
 
 @contextmanager
-def undone() -> Iterator[None]:
+def undone(keeps_attributes: bool = False) -> Iterator[None]:
     """A context whose noted changes are taken back at its end. Older journals never see them."""
     older, _open.journals = _open.journals, WeakSet()
-    own = Journal()
+    own = Journal(keeps_attributes)
     try:
         yield
     finally:

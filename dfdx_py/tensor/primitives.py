@@ -16,6 +16,9 @@ from dfdx_py.kernels.traits import Device
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import record
 from dfdx_py.tensor.graph import Node, modes
+from dfdx_py.tensor.patches import gather as gather
+from dfdx_py.tensor.patches import scatter as scatter
+from dfdx_py.tensor.patches import select as select
 
 
 def evaluate(
@@ -164,22 +167,9 @@ def permute(x: Tensor, order: Shape) -> Tensor:
     return record("permute_dims", x._device, x._array.permute(order), (x, rule))
 
 
-def select(x: Tensor, ranges: Sequence[range]) -> Tensor:
-    """The view with one range of positions on each axis."""
-    shape = x.shape
-    array = x._array.select(ranges)
-    return record("getitem", x._device, array, (x, lambda grad: _place(grad, ranges, shape)))
-
-
 def flip(x: Tensor, axes: Shape) -> Tensor:
     ranges = [range(length)[:: -1 if axis in axes else 1] for axis, length in enumerate(x.shape)]
     return record("flip", x._device, x._array.select(ranges), (x, lambda grad: flip(grad, axes)))
-
-
-def _place(x: Tensor, ranges: Sequence[range], shape: Shape) -> Tensor:
-    array = basics.full(x._device, dense(shape, x.dtype), 0)
-    basics.write(x._device, x._array, array.select(ranges))
-    return record("getitem", x._device, array, (x, lambda grad: select(grad, ranges)))
 
 
 def overwrite(x: Tensor, ranges: Sequence[range], values: Tensor) -> Tensor:
@@ -192,19 +182,6 @@ def overwrite(x: Tensor, ranges: Sequence[range], values: Tensor) -> Tensor:
         return overwrite(grad, ranges, Tensor(basics.full(device, layout, 0), device))
 
     return record("at.set", device, array, (x, around), (values, lambda g: select(g, ranges)))
-
-
-def gather(x: Tensor, index: Array, axis: int) -> Tensor:
-    """Picks along `axis`. On every other axis, `index` has the length that `x` has."""
-    length = x.shape[axis]
-    array = x._device.gather(x._array, index, axis)
-    return record("take", x._device, array, (x, lambda grad: scatter(grad, index, axis, length)))
-
-
-def scatter(x: Tensor, index: Array, axis: int, length: int) -> Tensor:
-    """The adjoint of `gather`."""
-    array = x._device.scatter_add(x._array, index, axis, length)
-    return record("take", x._device, array, (x, lambda grad: gather(grad, index, axis)))
 
 
 def alias(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from dfdx_py.kernels.composed.basics import full
 from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.engine import abandon, between, propagate
-from dfdx_py.tensor.graph import modes, recording
+from dfdx_py.tensor.graph import mode, modes, recording
 from dfdx_py.tensor.primitives import cast, source
 
 
@@ -82,7 +82,7 @@ class Differentiated:
         for position in self._positions:
             role = f"argument {position}" if position else "the first argument"
             arguments[position] = source(checks.floating(self._name, args[position], role))
-        with recording(True):
+        with recording(True), mode("in_transform", True), mode("on_escape", None):
             result = self._function(*arguments, **kwargs)
         return result, [arguments[position] for position in self._positions]
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from functools import partialmethod
+from typing import TYPE_CHECKING, Any, Self
 
+from dfdx_py.errors import GradientError, ShapeError
 from dfdx_py.kernels.array import Array
 from dfdx_py.tensor import checks
 from dfdx_py.tensor.core import D_any, T_any, Tensor
@@ -33,6 +36,37 @@ class Variable(Tensor[T_any, D_any]):
         checks.alike("assign", ("the target", "the value"), self, value)
         checks.has_shape("assign", "the value", value, self.shape, "like the target")
         self._replace(value._array)
+
+    def _update(self, symbol: str, function: Callable[[Any, Any], Tensor], other: Any) -> Self:
+        """An augmented assignment, which writes in place as in PyTorch."""
+        kind, value = type(self).__name__, function(self, other)
+        rebinding = f"For a new tensor, write x = x {symbol} y."
+        if value.is_traced:
+            raise GradientError(
+                f"{symbol}= writes to this {kind} in place, and no gradient passes through a "
+                f"write. To update it, do so under dfdx_py.no_grad(). {rebinding}"
+            )
+        if value.shape != self.shape:
+            raise ShapeError(
+                f"{symbol}= writes to this {kind} of shape {self.shape} in place, but the result "
+                f"has shape {value.shape}. {rebinding}"
+            )
+        self.assign(value)
+        return self
+
+    if not TYPE_CHECKING:  # Their types are those of the plain operators.
+        __iadd__ = partialmethod(_update, "+", operator.add)
+        __isub__ = partialmethod(_update, "-", operator.sub)
+        __imul__ = partialmethod(_update, "*", operator.mul)
+        __itruediv__ = partialmethod(_update, "/", operator.truediv)
+        __ifloordiv__ = partialmethod(_update, "//", operator.floordiv)
+        __imod__ = partialmethod(_update, "%", operator.mod)
+        __ipow__ = partialmethod(_update, "**", operator.pow)
+        __imatmul__ = partialmethod(_update, "@", operator.matmul)
+        __iand__ = partialmethod(_update, "&", operator.and_)
+        __ior__ = partialmethod(_update, "|", operator.or_)
+        __ixor__ = partialmethod(_update, "^", operator.xor)
+        __copy__ = __deepcopy__ = None  # `copy` then uses `__reduce__`.
 
     def _replace(self, array: Array) -> None:
         note(self, "_array", "_written")

@@ -1,11 +1,14 @@
 """Activation checkpointing changes what is kept, and nothing else."""
 
+import functools
 import gc
+import random
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
+import numpy as np
 import pytest
 
 import dfdx_py as dx
@@ -209,3 +212,85 @@ def test_the_second_run_and_another_thread_leave_each_others_draws_alone():
     drawn.append(dx.random.uniform(3))
     dx.random.set_state(state)
     assert dx.concat(drawn).tolist() == dx.random.uniform(9).tolist()
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random])
+def test_the_global_generators_of_numpy_and_python_repeat_their_draws(draw):
+    def experiment(call):
+        np.random.seed(0)
+        random.seed(0)
+        x = dx.ones(2).traced()
+        y = call(lambda x: call(lambda x: x * draw(), x) * dx.array([draw(), draw()]), x)
+        return draw(), y.sum().backward()[x].tolist(), draw()
+
+    assert_same_with_and_without(experiment)
+
+
+def test_the_second_run_sees_a_modules_attributes_as_they_were():
+    class Annealed(nn.Stateless):
+        def __init__(self):
+            self.gain, self.calls, self.ramp = 2.0, 0, None
+
+        def forward(self, x):
+            self.calls += 1
+            if self.ramp is None:
+                self.ramp = dx.arange(2.0)
+            return x * self.gain * self.calls * self.ramp * ramp()
+
+    ramp = functools.cache(lambda: dx.arange(2.0) + 1)
+    layer, x = Annealed(), dx.ones(2).traced()
+    y = dx.checkpoint(layer, dx.checkpoint(layer, x))
+    layer.gain = 100.0
+    assert (y.sum().backward()[x].tolist(), layer.gain, layer.calls) == ([0, 32], 100, 2)
+
+
+@dx.custom_op(gradient=lambda grad, factor: (grad * factor, None))
+def scale_gradient(x, get_factor):
+    return x, (get_factor(),)
+
+
+CHANGING = {
+    "number": lambda x, rng: x * rng.random(),
+    "array": lambda x, rng: x * dx.array(rng.random(8), dtype=dx.f32).exp(),
+    "list": lambda x, rng: x * dx.array(rng.random(8).tolist()),
+    "dlpack": lambda x, rng: x * dx.from_dlpack(rng.random(8, np.float32)),
+    "index": lambda x, rng: x[rng.permutation(8)],
+    "slice": lambda x, rng: x[(start := int(rng.integers(7))) : start + 1],
+    "detached": lambda x, rng: x * (x + rng.random()).detach(),
+    "custom op": lambda x, rng: scale_gradient(x, rng.random),
+    "nested": lambda x, rng: dx.checkpoint(
+        scale_gradient, x * 2, functools.partial(abs, rng.random())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_other_values_in_the_second_run_are_refused_even_if_the_result_is_the_same(name):
+    x, rng = dx.zeros(8).traced(), np.random.default_rng(0)
+    y = dx.checkpoint(lambda x: CHANGING[name](x, rng), x)
+    with pytest.raises(GradientError, match="got other values"):
+        y.sum().backward()
+
+    def experiment(call):
+        y = call(lambda x: CHANGING[name](x, np.random.default_rng(0)), x)
+        return y.sum().backward()[x].tolist()
+
+    assert_same_with_and_without(experiment)
+
+
+def test_a_closed_over_tensor_that_was_replaced_is_refused():
+    x, held = dx.ones(2).traced(), {"mask": dx.ones(2)}
+    y = dx.checkpoint(lambda x: x * held["mask"], x)
+    held["mask"] = dx.zeros(2)
+    with pytest.raises(GradientError, match="multiply got other values"):
+        y.sum().backward()
+
+
+def test_ops_that_do_not_reach_the_result_may_differ():
+    x, totals = dx.ones(2).traced(), [dx.zeros(())]
+
+    def logged(x):
+        totals.append(totals[-1] + x.detach().sum())
+        return x * x
+
+    assert dx.checkpoint(logged, x).sum().backward()[x].tolist() == [2, 2]

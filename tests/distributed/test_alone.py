@@ -193,3 +193,10 @@ print(main(["train", "--epochs", "1", "--device", "numpy"]), main(["--help"]))
     assert done.stdout.splitlines()[-1] == "1 0"
     for words in ("4 tasks were started", advice, f"env -u {next(iter(variables))}"):
         assert words in line
+
+
+def test_an_average_counts_when_its_result_is_discarded():
+    model = nn.Linear(2, 1)
+    grads = model.weight.sum().backward()
+    distributed.average(grads, model, 0)
+    assert grads[model.weight].tolist() == [[0, 0]]

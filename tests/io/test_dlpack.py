@@ -72,7 +72,7 @@ def test_what_a_capsule_says(dtype, device):
     whole = dx.array(VALUES, dtype=dtype, device=device)
     place = (2, 0) if isinstance(device, dx.Cuda) else (1, 0)
     start = address_of(whole) + 4 * dtype.itemsize
-    part = whole.traced()[:, 1:, ::2]
+    part = whole[:, 1:, ::2]
     assert part.__dlpack_device__() == place
     shared, copied = (described(capsule_of(part, copy=copy)) for copy in (False, True))
     assert shared == (start, place, CODES[dtype], (2, 2, 2), (12, 4, 2), READ_ONLY)
@@ -80,7 +80,7 @@ def test_what_a_capsule_says(dtype, device):
     assert copied.address != start
 
 
-@pytest.mark.parametrize("producer", [Producer, OldProducer, lambda x: x.traced()])
+@pytest.mark.parametrize("producer", [Producer, OldProducer, lambda x: x])
 def test_there_and_back_is_the_same_memory(producer, dtype, device):
     x = laid_out(VALUES, "transposed", dtype, device)
     back, copy = (dx.from_dlpack(producer(x), device=device, copy=c) for c in (False, True))
@@ -91,7 +91,7 @@ def test_there_and_back_is_the_same_memory(producer, dtype, device):
 
 def test_shared_memory_is_neither_recycled_nor_overwritten(dtype, device):
     weight = nn.Parameter(dx.full(100, 3.0, dtype=dtype, device=device))
-    held = dx.from_dlpack(Producer(weight))
+    held = dx.from_dlpack(Producer(weight.detach()))
     dx.optim.SGD([weight], lr=1).step(weight.sum().backward())
     assert weight.tolist() == [2] * 100
     del weight

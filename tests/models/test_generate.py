@@ -91,3 +91,12 @@ def test_no_new_tokens():
 def test_wrong_options(options, message):
     with pytest.raises(errors.DfdxError, match=message):
         tiny.build("gpt2").generate(dx.array([[3, 4]]), **{"max_new_tokens": 2} | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 3}])
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_no_token_comes_from_logits_that_are_not_finite(options, fault):
+    model = tiny.build("gpt2")
+    model.register_forward_hook(lambda module, args, logits: logits.at[1, 0, 5].set(fault))
+    with pytest.raises(errors.ArgumentError, match="generate: row 1 of the logits holds"):
+        model.generate(tiny.tokens((2, 4)), 1, **options)

@@ -124,6 +124,7 @@ def write_tokenizer(folder):
     return folder
 
 
+@dx.no_grad()
 def relative_error(actual, expected):
     actual, expected = (np.asarray(each).astype(np.float64) for each in (actual, expected))
     assert actual.shape == expected.shape

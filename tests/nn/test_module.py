@@ -98,7 +98,7 @@ def test_a_plain_tensor_cannot_take_the_place_of_a_parameter_or_buffer():
     with pytest.raises(DTypeError, match=r"Use \.weight\.assign"):
         layer.weight = layer.weight * 2
     with pytest.raises(DTypeError, match="is a Buffer"):
-        layer.running_var += 1
+        layer.running_var = layer.running_var + 1
     layer.bias = None
     assert names(layer.named_parameters()) == ["weight"]
 

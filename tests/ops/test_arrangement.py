@@ -123,7 +123,7 @@ def test_integers_reach_both_ends_of_a_dtype(device):
         (DTypeError, "dtypes differ", lambda: X.at[:].add(X.to(dx.f64))),
         (DTypeError, "masks are not numbers", lambda: (X > 0).at[0].add(True)),
         (ShapeError, "2 equal pieces", lambda: dx.split(X, 2, 1)),
-        (ArgumentError, "not lengths", lambda: dx.split(X, [2, 1], 1)),
+        (ArgumentError, "not lengths", lambda: dx.split(X, [2, 0], 1)),
         (ArgumentError, "which axis", lambda: dx.cumulative_sum(X)),
         (OutOfRangeError, "k=4", lambda: dx.top_k(X, 4)),
         (ArgumentError, "at least 0", lambda: dx.pad(X, -1)),
@@ -152,3 +152,41 @@ def test_integers_reach_both_ends_of_a_dtype(device):
 def test_errors(error, message, act):
     with pytest.raises(error, match=message):
         act()
+
+
+@pytest.mark.parametrize("listed", [[4, 4, 4], [4, 8], [8, 2, 2], [12], [0, 12]])
+def test_a_list_that_may_hold_lengths_or_positions_must_say_which(listed):
+    x = dx.arange(12)
+    with pytest.raises(ArgumentError, match=r"Write sizes=.* or indices="):
+        dx.split(x, listed)
+    pieces = dx.split(x, sizes=listed)
+    assert ([*map(len, pieces)], dx.concat(pieces).tolist()) == (listed, x.tolist())
+    if listed == sorted(listed):
+        expected = [part.tolist() for part in np.split(np.arange(12), listed)]
+        assert [part.tolist() for part in dx.split(x, indices=listed)] == expected
+
+
+def test_split_by_one_length():
+    x = dx.arange(5)[None]
+    assert [part.tolist() for part in dx.split(x, sizes=2, axis=1)] == [[[0, 1]], [[2, 3]], [[4]]]
+    with pytest.raises(ShapeError, match="add up to the axis's 5"):
+        dx.split(x, sizes=[2, 2], axis=1)
+    with pytest.raises(ArgumentError, match="just one of"):
+        dx.split(x, 1, sizes=1)
+
+
+def test_pytorchs_second_argument_is_not_taken_for_an_axis():
+    x = dx.ones((2, 2))
+    with pytest.raises(TypeError, match="1 positional argument"):
+        dx.linalg.vector_norm(x, 1)
+    for flag in True, False:
+        with pytest.raises(TypeError, match="Pass a flag by name"):
+            x.std(flag)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"), [([0, np.nan], "NaN"), ([0, np.inf], r"\+inf"), ([-np.inf] * 2, "nothing but")]
+)
+def test_categorical_refuses_logits_without_a_softmax(row, text, dtype, device):
+    with pytest.raises(ArgumentError, match=f"row 1 of the logits holds {text}"):
+        dx.random.categorical(dx.array([[0, -np.inf], row], dtype=dtype, device=device))

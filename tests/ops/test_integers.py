@@ -1,5 +1,7 @@
 """Integer and bool tensors, against numpy's. No value may pass through a float."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -132,3 +134,25 @@ def test_the_operators_on_masks(device):
     assert_equal(x | y, left | right)
     assert_equal(x ^ y, left ^ right)
     assert_equal(~x, ~left)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, (0, 2)])
+def test_large_integer_reductions(axis, device):
+    values = np.random.default_rng(0).integers(0, 128, (3, 301, 500), np.uint8) * 2 + 1
+    x = dx.array(values, device=device).permute(0, 2, 1)
+    for name in "sum", "prod", "max", "min":
+        expected = getattr(np, name)(values.transpose(0, 2, 1).astype(np.int64), axis)
+        assert np.array_equal(getattr(dx, name)(x, axis).numpy(), expected)
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.bool_, np.int32])
+@pytest.mark.parametrize("reduction", [dx.sum, dx.prod])
+def test_an_integer_reduction_does_not_widen_its_whole_input(reduction, kind):
+    x = dx.array(np.ones((2**11, 2**11), kind), device=dx.device("numpy"))
+    tracemalloc.start()
+    try:
+        reduction(x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x.size

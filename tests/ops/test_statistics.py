@@ -158,7 +158,7 @@ def test_the_zero_vector_has_norm_and_gradients_zero(order, dtype, device):
 
 def test_a_row_that_is_left_out_gets_no_gradient(dtype, device):
     x = tensor([[1, np.nan, 2], [1, 2, 4]], dtype, device).traced()
-    for result in var(x, 1), std(x, 1), vector_norm(x, 1), vector_norm(x, 1, ord=3):
+    for result in var(x, 1), std(x, 1), vector_norm(x, axis=1), vector_norm(x, axis=1, ord=3):
         assert np.isnan(result[0].item())
         assert result[1].backward()[x][0].tolist() == [0] * 3
 

@@ -52,7 +52,7 @@ def test_defaults():
 
 
 def test_an_array_of_a_tensor_keeps_its_dtype_and_device(dtype, device):
-    x = dx.array(dx.ones(2, dtype=dtype, device=device).traced())
+    x = dx.array(dx.ones(2, dtype=dtype, device=device))
     assert (x.dtype, x.device, x.is_traced) == (dtype, device, False)
 
 
@@ -175,11 +175,12 @@ def test_copies_in_every_layout(clone, kind, device):
         assert (copied.dtype, copied.device, copied.tolist()) == (kind, device, x.tolist())
 
 
-def test_a_copy_of_a_traced_tensor_is_a_leaf_of_its_own(device):
+def test_a_copy_of_a_leaf_is_a_leaf_of_its_own_and_that_of_a_result_keeps_the_graph(device):
     x = dx.array(3.0, device=device).traced()
-    copied = copy.deepcopy(x * 2)
+    copied = copy.deepcopy(x)
     grads = (copied * copied).backward()
-    assert (grads[copied].item(), x in grads) == (12, False)
+    assert (grads[copied].item(), x in grads) == (6, False)
+    assert (copy.copy(x) + copy.deepcopy(x * 2) + copy.copy(x * 4)).backward()[x].item() == 7
 
 
 def test_arrays_are_copied_in_and_out(dtype, device):

@@ -1,5 +1,7 @@
 """The norm of gradients, clipping, and Gradients.map."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -29,7 +31,7 @@ def test_norm_and_clipping_across_the_whole_range(dtype, device):
         assert (measured.dtype, measured.device) == (dtype.compute, device)
         assert_close(measured, norm, ulps=4)
         for limit in (1e-3, float(size) / 2):
-            clipped = optim.clip_grad_norm(grads, limit)
+            clipped = optim.clip_grad_norm(copy.copy(grads), limit)
             for weight, given in zip(weights, values, strict=True):
                 assert_close(clipped[weight], given * min(1, limit / norm), ulps=6)
                 assert_same(grads[weight], given)
@@ -58,7 +60,9 @@ def test_non_finite_gradients_cannot_pass_for_finite_ones(bad, dtype, device):
 def test_clipping_by_value(dtype, device):
     values = [-np.inf, -3, 0.25, 3, np.nan]
     (weight,), grads = with_gradients([values], dtype, device)
-    assert_same(optim.clip_grad_value(grads, 0.5)[weight], [-0.5, -0.5, 0.25, 0.5, np.nan])
+    assert_same(
+        optim.clip_grad_value(copy.copy(grads), 0.5)[weight], [-0.5, -0.5, 0.25, 0.5, np.nan]
+    )
     assert_same(grads[weight], values)
 
 
@@ -116,3 +120,32 @@ def test_misuse_is_refused():
         grads.map(dx.sum)
     with pytest.raises(DTypeError, match="dtypes differ"):
         grads.map(lambda grad: grad.to(f64))
+
+
+@pytest.mark.parametrize(
+    ("clip", "expected"),
+    [(optim.clip_grad_norm, [-1.5, -2]), (optim.clip_grad_value, [-2.5, -2.5])],
+)
+def test_clipping_counts_when_its_result_is_discarded(clip, expected, device):
+    weight = parameter([0, 0], f32, device)
+    grads = gradients((weight, [3, 4]))
+    clip(grads, 2.5)
+    optim.SGD([weight], lr=1).step(grads)
+    assert weight.tolist() == expected
+
+
+@pytest.mark.parametrize("limit", [1, 100])
+def test_the_norm_and_clipping_of_traced_gradients_can_be_differentiated(limit):
+    def measures(a, b):
+        def grads():
+            return (a * a * b).sum().backward(create_graph=True)
+
+        by_norm, by_value = (
+            optim.clip_grad_norm(grads(), limit),
+            optim.clip_grad_value(grads(), limit),
+        )
+        return optim.grad_norm(grads()), by_norm[a], by_value[b]
+
+    a, b = parameter([0.5, 2], f64, Cpu()), parameter([3, -1], f64, Cpu())
+    assert measures(a, b)[0].item() == pytest.approx(np.linalg.norm([3, -4, 0.25, 4]))
+    dx.gradcheck(measures, a, b, order=1)

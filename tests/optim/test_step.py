@@ -189,7 +189,7 @@ def test_misuse_of_an_optimizer_is_refused():
 def test_an_optimizer_made_before_a_conversion_says_so():
     layer = nn.Linear(1, 1)
     wide = layer.to(f64)
-    with pytest.raises(GradientError, match=r"SGD.step: none of the .* returns a new model"):
+    with pytest.raises(GradientError, match=r"SGD.step: .* returns a new model"):
         optim.SGD(layer.parameters()).step(wide.weight.sum().backward())
     with pytest.raises(GradientError, match=r"LBFGS.step: none of the parameters"):
         optim.LBFGS(layer.parameters()).step(wide.weight.sum)
@@ -203,3 +203,41 @@ def test_small_steps_add_up_in_elements_that_an_assignment_leaves_alone(dtype, d
         opt.step(gradients((weight, [1, -9])))
         weight.assign(dx.clip(weight, 0, 1))
     assert weight.tolist() == [1 - dtype.eps, 1]
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.LBFGS])
+def test_a_layer_that_was_converted_after_the_optimizer_was_made_is_not_skipped(kind):
+    a, b, unused = nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1)
+    opt = kind([*a.parameters(), *b.parameters(), *unused.parameters()])
+    a, _ = a.to(f64).to(dx.device("numpy")), unused.to(f64)
+    before = b.weight.item()
+
+    def loss():
+        return a.weight.square().sum().to(f32).to(dx.Cpu()) + b.weight.square().sum()
+
+    def step():
+        opt.step(loss if kind is optim.LBFGS else loss().backward())
+
+    with pytest.raises(GradientError, match="create the optimizer after that call"):
+        step()
+    assert b.weight.item() == before
+    a.freeze()
+    step()
+    optim.SGD(a.freeze(False).parameters())  # Now the copy is another optimizer's business.
+    step()
+    assert b.weight.item() != before
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda model: setattr(model[1], "bias", nn.Parameter(dx.ones(1))),
+        lambda model: setattr(model, "1", nn.Linear(1, 1)),
+    ],
+)
+def test_what_replaced_a_trained_parameter_is_not_skipped(replace):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    opt = optim.SGD(model.parameters())
+    replace(model)
+    with pytest.raises(GradientError, match="after replacing layers"):
+        opt.step(model(dx.ones(1)).backward())

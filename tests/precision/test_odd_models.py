@@ -136,3 +136,11 @@ def test_a_model_without_a_backward_pass_is_planned():
     double = dx.custom_op(gradient=refuse)(lambda x: (x * 2, ()))
     model = nn.Sequential(linear(1), Step(double), linear(1))
     assert precision.plan(model, batch(), tolerance=4e-4).error <= 4e-4
+
+
+def test_a_model_that_samples_from_logits_that_overflow_is_still_measured():
+    def sample(module, x):
+        logits = x * 1e6
+        return logits + dx.random.categorical(logits).to(x.dtype)[..., None]
+
+    assert top(precision.compare(Holder(sample), batch(), dtype=f16))[1] == "overflow"

@@ -13,7 +13,8 @@ WIDE = [dx.f64, dx.f32]
 @np.errstate(all="ignore")
 def exact(values):
     """A tensor, an array or numbers as long doubles, with nothing lost."""
-    values = np.asarray(values)
+    with dx.no_grad():
+        values = np.asarray(values)
     return (values.astype(np.float32) if values.dtype == dx.bf16.numpy else values).astype(EXACT)
 
 

@@ -78,7 +78,7 @@ def _instance_norm(
 @fused("_weight_norm")
 def _weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor:
     others = [axis for axis in range(direction.ndim) if axis != dim]
-    return direction * (length / dx.linalg.vector_norm(direction, others, keepdims=True))
+    return direction * (length / dx.linalg.vector_norm(direction, axis=others, keepdims=True))
 
 
 @aten("scaled_dot_product_attention")

@@ -71,7 +71,7 @@ def _triplet_margin(
     x: Tensor, near: Tensor, far: Tensor, margin: float, p: float, eps: float, swap: bool, how: int
 ) -> Tensor:
     def distance(a: Tensor, b: Tensor) -> Tensor:
-        return dx.linalg.vector_norm(a - b + eps, -1, ord=p)
+        return dx.linalg.vector_norm(a - b + eps, axis=-1, ord=p)
 
     apart = dx.minimum(distance(x, far), distance(near, far)) if swap else distance(x, far)
     return _reduced((margin + distance(x, near) - apart).clip(0), how)

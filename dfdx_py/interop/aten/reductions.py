@@ -107,7 +107,9 @@ def _vector_norm(
     x: Tensor, order: float | None, dim: Dims = None, keepdim: bool = False, *, dtype: Named = None
 ) -> Tensor:
     order = 2 if order is None else order
-    return dx.linalg.vector_norm(as_dtype(x, dtype), _axes(x, dim), keepdims=keepdim, ord=order)
+    return dx.linalg.vector_norm(
+        as_dtype(x, dtype), axis=_axes(x, dim), keepdims=keepdim, ord=order
+    )
 
 
 @aten("linalg_norm")
@@ -148,12 +150,12 @@ def _cosine_similarity(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
 
 @fused("pairwise_distance")
 def _pairwise_distance(x: Tensor, y: Tensor, p: float, eps: float, keepdim: bool) -> Tensor:
-    return dx.linalg.vector_norm(x - y + eps, -1, keepdims=keepdim, ord=p)
+    return dx.linalg.vector_norm(x - y + eps, axis=-1, keepdims=keepdim, ord=p)
 
 
 @fused("cdist")
 def _cdist(x: Tensor, y: Tensor, p: float, method: int | None) -> Tensor:
-    return dx.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], -1, ord=p)
+    return dx.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], axis=-1, ord=p)
 
 
 @aten("aminmax")

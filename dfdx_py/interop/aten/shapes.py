@@ -44,14 +44,14 @@ def _unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 @aten("split", "split_with_sizes", "unsafe_split")
 def _split(x: Tensor, sizes: int | list[int], dim: int) -> Sequence[Tensor]:
     if isinstance(sizes, int):
-        return dx.split(x, list(range(sizes, x.shape[dim], sizes or 1)), dim)
-    return dx.split(x, list(itertools.accumulate(sizes[:-1])), dim)
+        return dx.split(x, indices=range(sizes, x.shape[dim], sizes or 1), axis=dim)
+    return dx.split(x, indices=list(itertools.accumulate(sizes[:-1])), axis=dim)
 
 
 @aten("tensor_split.sections", "tensor_split.indices")
 def _tensor_split(x: Tensor, cuts: int | list[int], dim: int) -> Any:
     if isinstance(cuts, list):
-        return dx.split(x, cuts, dim)
+        return dx.split(x, indices=cuts, axis=dim)
     size, longer = divmod(x.shape[dim], cuts)
     return _split(x, [size + (piece < longer) for piece in range(cuts)], dim)
 

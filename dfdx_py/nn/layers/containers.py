@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from dfdx_py.dtypes import Float
 from dfdx_py.errors import ArgumentError, DTypeError, OutOfRangeError
 from dfdx_py.kernels.traits import Device
-from dfdx_py.nn.base import BaseModule
+from dfdx_py.nn.base import BaseModule, note_replacement
 from dfdx_py.nn.module import converted
 from dfdx_py.tensor import checks
 
@@ -84,6 +84,8 @@ class ModuleList(Container, MutableSequence[M]):
     def __setitem__(self, index: slice, value: Iterable[M]) -> None: ...
     def __setitem__(self, index: Any, value: Any) -> None:
         layers = list(self)
+        if not isinstance(index, slice):
+            note_replacement(layers[index], value)
         layers[index] = value
         self._renumber(layers)
 

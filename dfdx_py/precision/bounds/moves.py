@@ -112,12 +112,17 @@ def _getitem(op: Op, x: Bound, key: Any) -> Bound:
 
 
 @rule(joining.split, masks=True)
-def _split(op: Op, x: Bound, indices_or_sections: Any, axis: int = 0) -> Bound | list[Bound]:
+def _split(
+    op: Op, x: Bound, indices_or_sections: Any = None, axis: int = 0, **named: Any
+) -> Bound | list[Bound]:
     if not _is_last(x, axis):
         return _rows(op, x)
-    if x.low.size == 1 or any(each is VARYING for each in _leaves(indices_or_sections)):
+    if x.low.size == 1 or any(
+        each is VARYING for each in _leaves([indices_or_sections, *named.values()])
+    ):
         return x.hull()
-    lows, highs = (np.split(end, indices_or_sections) for end in (x.low, x.high))
+    pieces = joining.split_ranges(x.low.size, indices_or_sections, **named)
+    lows, highs = ([end[each.start : each.stop] for each in pieces] for end in (x.low, x.high))
     return [
         Bound(low, high, x.masked, held=x.held) if low.size else _ZERO
         for low, high in zip(lows, highs, strict=True)

@@ -55,6 +55,8 @@ def to_numpy(x: Tensor, copy: bool) -> NDArray[Any]:
     if not (copy or isinstance(x._device, NumpyCpu)):
         raise DeviceError(f"numpy: memory on {x._device} cannot be shared. Drop copy=False.")
     note_read(x)
+    if x._node is not None and modes.recording and modes.on_escape is not None:
+        modes.on_escape(x)
     values = x._device.to_numpy(x._array)
     return values.copy() if copy else values
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfdx_py.dtypes import BY_NUMPY, INTEGERS, DType, bf16, f32, i32, i64
-from dfdx_py.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from dfdx_py.errors import ArgumentError, DTypeError, GradientError, OutOfRangeError, ShapeError
 from dfdx_py.kernels.array import dense
 from dfdx_py.kernels.composed import basics
 from dfdx_py.kernels.numpy.convert import convert
@@ -82,6 +82,11 @@ def holds_numbers(values: NDArray[Any]) -> bool:
 def _as_numbers(data: Any) -> NDArray[Any]:
     try:
         values = np.asarray(data)
+    except GradientError:
+        raise GradientError(
+            "array: the data holds a traced tensor, whose gradient would be dropped. Join tensors "
+            "with dfdx_py.stack and convert them with .to(...). For a constant, .detach() it."
+        ) from None
     except ValueError:
         raise ShapeError("array: the nested lists are not all of one length.") from None
     except (TypeError, RuntimeError) as error:

@@ -18,7 +18,7 @@ from dfdx_py.kernels.devices import Cpu, Cuda
 from dfdx_py.kernels.numpy import memory
 from dfdx_py.kernels.numpy.device import NumpyCpu
 from dfdx_py.kernels.traits import Device
-from dfdx_py.tensor import checks
+from dfdx_py.tensor import checks, escapes
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.ops import creation
 
@@ -61,6 +61,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     """
     target = None if device is None else checks.device("from_dlpack", device)
     source, is_copy = (x, False) if isinstance(x, Tensor) else _imported(x, target, copy)
+    escapes.check(source, "from_dlpack", "x.detach()")
     target = target or source._device
     array = _brought(
         "from_dlpack", source._array, source._device, target, None if is_copy else copy

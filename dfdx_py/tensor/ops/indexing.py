@@ -156,8 +156,15 @@ class Selection:
 
     def of(self, x: Tensor) -> Tensor:
         whole = self.ranges == list(map(range, x.shape))
-        view = reshape(x if whole else select(x, self.ranges), self.shape)
-        return _pick(view, self.picks, self._picked_axis) if self.picks else view
+        view = x if whole else select(x, self.ranges)
+        if not self.picks:
+            return reshape(view, self.shape)
+        return _pick(_in_shape(view, self.shape), self.picks, self._picked_axis)
+
+
+def _in_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """With no needless node, at which a sparse gradient would turn dense."""
+    return x if x.shape == shape else reshape(x, shape)
 
 
 @op
@@ -177,5 +184,6 @@ def _pick(x: Tensor, picks: dict[int, Tensor], at: int) -> Tensor:
         joined = joined * x.shape[axis] + where(indices < 0, indices + x.shape[axis], indices)
     lengths = [x.shape[axis] for axis in others]
     lengths.insert(at, math.prod(x.shape[axis] for axis in picks))
-    moved = permute(x, (*others[:at], *picks, *others[at:]))
-    return take_unchecked(reshape(moved, tuple(lengths)), joined, at)
+    order = (*others[:at], *picks, *others[at:])
+    moved = x if order == tuple(range(x.ndim)) else permute(x, order)
+    return take_unchecked(_in_shape(moved, tuple(lengths)), joined, at)

@@ -95,29 +95,73 @@ def stack(tensors: Sequence[Tensor[T, D]], /, axis: int = 0) -> Tensor[T, D]:
 
 @op
 def split(
-    x: Tensor[T, D], indices_or_sections: int | Sequence[int], /, axis: int = 0
+    x: Tensor[T, D],
+    indices_or_sections: int | Sequence[int] | None = None,
+    /,
+    axis: int = 0,
+    *,
+    sizes: int | Sequence[int] | None = None,
+    indices: Sequence[int] | None = None,
 ) -> list[Tensor[T, D]]:
     """Views of x: that many equal ones, or those between rising positions along the axis.
 
-    These are numpy's arguments. `torch.split` takes the pieces' lengths instead.
+    These are numpy's arguments. `sizes` takes PyTorch's: the length of each piece, or one length
+    for all but the last. A list that adds up to the axis's length could be either, so pass it as
+    `sizes` or as `indices`.
     """
     axis = checks.axis("split", axis, checks.tensor("split", x).ndim)
-    length, indices_or_sections = x.shape[axis], as_python(indices_or_sections)
-    if isinstance(indices_or_sections, Sequence):
-        asked = checks.integers("split", "a position", indices_or_sections)
-        ends = [0, *(len(range(length)[:position]) for position in asked), length]
-        if ends != sorted(ends):
+    return cut(x, axis, split_ranges(x.shape[axis], indices_or_sections, sizes, indices))
+
+
+def split_ranges(
+    length: int, indices_or_sections: object, sizes: object = None, indices: object = None
+) -> list[range]:
+    given = as_python(indices_or_sections)
+    if [given is None, sizes is None, indices is None].count(False) != 1:
+        raise ArgumentError("split: give just one of a number of pieces, sizes= and indices=.")
+    if sizes is not None:
+        return _of_sizes(as_python(sizes), length)
+    if indices is not None:
+        return _between(as_python(indices), length)
+    if isinstance(given, Sequence):
+        listed = list(checks.integers("split", "a position", given))
+        if listed and min(listed) >= 0 and sum(listed) == length:
             raise ArgumentError(
-                f"split: the positions {asked} must not fall. They are where to cut, not lengths."
+                f"split: {listed} adds up to the axis's length, so it could be PyTorch's "
+                f"lengths or numpy's positions. Write sizes={listed} for pieces of these lengths, "
+                f"or indices={listed} to cut there."
             )
-        return cut(x, axis, list(itertools.starmap(range, itertools.pairwise(ends))))
-    count = checks.integer("split", "the number of pieces", indices_or_sections, 1)
+        return _between(listed, length)
+    count = checks.integer("split", "the number of pieces", given, 1)
     if length % count:
         raise ShapeError(
-            f"split: axis {axis} of {x.shape} does not divide into {count} equal pieces. "
-            "Give a list of the positions to cut at."
+            f"split: an axis of length {length} does not divide into {count} equal pieces. "
+            f"For pieces of length {count}, write sizes={count}."
         )
-    return cut(x, axis, _pieces([length // count] * count))
+    return _pieces([length // count] * count)
+
+
+def _of_sizes(sizes: object, length: int) -> list[range]:
+    if not isinstance(sizes, Sequence):
+        size = checks.integer("split", "sizes", sizes, 1)
+        return [range(length)[start : start + size] for start in range(0, max(length, 1), size)]
+    lengths = checks.integers("split", "each of sizes", sizes)
+    if min(lengths, default=0) < 0 or sum(lengths) != length:
+        raise ShapeError(
+            f"split: sizes must be at least 0 and add up to the axis's {length}, got {lengths}."
+        )
+    return _pieces(lengths)
+
+
+def _between(indices: object, length: int) -> list[range]:
+    asked = checks.integers("split", "a position", indices)
+    ends = [0, *(len(range(length)[:position]) for position in asked), length]
+    if ends != sorted(ends):
+        raise ArgumentError(
+            f"split: the positions {asked} must not fall. They are where to cut, not lengths, "
+            "which go in sizes=."
+        )
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
 @op

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from typing import Literal, overload
 
@@ -20,6 +21,9 @@ from dfdx_py.tensor.dispatch import op, record
 from dfdx_py.tensor.ops.joining import cut, join
 from dfdx_py.tensor.primitives import cast, evaluate, expand, flip, permute, reshape
 from dfdx_py.typing import D, T
+
+_MOST_WIDENED = 2**17
+"""Narrow integers are multiplied in pieces of this size, as each takes 8 bytes on the way."""
 
 _ties = Formula(lambda x, extreme: m.equal(x, extreme) | m.isnan(x))
 _share = Formula(lambda grad, tied, count: m.where(m.nonzero(tied), grad / count, 0))
@@ -86,6 +90,12 @@ def prod(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product. Integers and masks are multiplied as i64."""
     axes = checks.axes("prod", axis, checks.tensor("prod", x).ndim)
     dtype, shape = x.dtype if x.dtype.is_float else i64, reduced_shape(x.shape, axes)
+    longest = builtins.max(range(x.ndim), key=x.shape.__getitem__, default=0)
+    if dtype.itemsize > x.dtype.itemsize and x.size > _MOST_WIDENED:
+        length = x.shape[longest]
+        halves = cut(x, longest, [range(length // 2), range(length // 2, length)])
+        a, b = (prod(half, axes, keepdims=True) for half in halves)
+        return finish(a * b if longest in axes else join([a, b], longest), axes, keepdims)
     kept = tuple(each for each in range(x.ndim) if each not in axes)
     count = math.prod(x.shape[each] for each in axes)
     rows = reshape(permute(cast(x, dtype.compute), axes + kept), (count, math.prod(shape)))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import overload
 
+import numpy as np
+
 from dfdx_py.dtypes import INTEGERS, DType, f64, i64
 from dfdx_py.errors import ArgumentError, DTypeError
 from dfdx_py.kernels.formulas import Expr, Formula, elementwise
@@ -13,6 +15,7 @@ from dfdx_py.tensor import checks
 from dfdx_py.tensor.checks import ShapeLike
 from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import op
+from dfdx_py.tensor.graph import modes
 from dfdx_py.tensor.ops.reductions import arg_extreme
 from dfdx_py.tensor.ops.sorting import argsort
 from dfdx_py.tensor.primitives import evaluate
@@ -23,7 +26,7 @@ from dfdx_py.typing import D, E, T
 @Formula
 def _with_gumbel_noise(logit: Expr, peak: Expr, u: Expr) -> Expr:
     # The noise is finite for every draw, so a logit of -inf is never chosen over a finite one.
-    return logit - m.where(m.isfinite(peak), peak, 0) - m.log(-m.log(m.maximum(u, 2.0**-54)))
+    return logit - peak - m.log(-m.log(m.maximum(u, 2.0**-54)))
 
 
 @overload
@@ -70,11 +73,26 @@ def permutation(n: int, /, *, device: D | None = None) -> Tensor[i64, D]:
 def categorical(logits: Tensor[E, D], /, axis: int = -1) -> Tensor[i64, D]:
     """A position along the axis for each line, drawn with the probabilities softmax(logits).
 
-    A line that has no softmax gives its first NaN or +inf, or 0 if it holds only -inf.
+    A line that holds NaN or +inf, or nothing but -inf, has no softmax and raises an error.
     """
     name = "categorical"
     axis = checks.axis(name, axis, checks.floating(name, logits, "the logits").ndim)
     x, draws = logits.detach(), stream.draw(logits._device, logits.shape)
     (peak,) = x._device.reduce(elementwise.identity, (x._array,), f64, (f64,), ("max",), (axis,))
+    if x.size:
+        check_peaks(name, Tensor(peak, x._device))
     noisy = evaluate(name, _with_gumbel_noise, (x, Tensor(peak, x._device), draws), f64, f64)
     return arg_extreme(name, noisy, axis, keepdims=False)
+
+
+def check_peaks(name: str, peaks: Tensor) -> None:
+    """Refuses logits from which nothing can be chosen, given the largest of each line."""
+    values = peaks.numpy().astype(np.float64).ravel()
+    faulty = np.flatnonzero(~np.isfinite(values))
+    if faulty.size and not modes.measures_errors:
+        peak = values[faulty[0]]
+        content = "NaN" if np.isnan(peak) else "+inf" if peak > 0 else "nothing but -inf"
+        raise ArgumentError(
+            f"{name}: row {faulty[0]} of the logits holds {content}, so it has no probabilities. "
+            "precision.detect_anomaly finds the op that first overflows or makes a NaN."
+        )

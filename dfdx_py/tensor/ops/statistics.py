@@ -147,7 +147,7 @@ def norm_over(name: str, x: Tensor, axes: Shape, order: float) -> Tensor:
 
 @op
 def vector_norm(
-    x: Tensor[E, D], /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2
+    x: Tensor[E, D], /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor[E, D]:
     """sum(|x|^ord)^(1/ord). An element that is 0, and a vector whose norm is 0, have gradient 0.
 

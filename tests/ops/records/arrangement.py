@@ -48,14 +48,14 @@ def top_k(x, k, axis, largest):
 
 def splitting(d):
     x, axis = along_an_axis(d)
-    return call(x, d.choice([1], [1, 1, 9], 1, max(x.shape[axis], 1)), axis)
+    return call(x, d.choice([-1], [1, 1, 9], 1, max(x.shape[axis], 1)), axis)
 
 
 def some_parts(cutting, module):
     """Every other part, last first, so that a gradient finds some of them unused."""
 
-    def run(x, *args):
-        parts = cutting(x, *args)[::-2] or [x]
+    def run(x, *args, **options):
+        parts = cutting(x, *args, **options)[::-2] or [x]
         return module.concat([part.reshape(part.size) for part in parts])
 
     return run

@@ -85,7 +85,7 @@ def categorical(logits, axis):
 
 def classes(d):
     shape = d.shape(2, never_empty=(0,))
-    return call(d.floats(shape), 0)
+    return call(d.floats(shape, finite=True), 0)
 
 
 RECORDS = [

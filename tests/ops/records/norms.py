@@ -31,7 +31,7 @@ def measuring(*orders):
     def arguments(d):
         shape = d.shape()
         x = d.floats(shape, gap=0.25)
-        return call(x, d.axes(len(shape)), keepdims=d.flag(), ord=d.choice(*orders))
+        return call(x, axis=d.axes(len(shape)), keepdims=d.flag(), ord=d.choice(*orders))
 
     return arguments
 

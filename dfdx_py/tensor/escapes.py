@@ -1,0 +1,74 @@
+"""Implicit conversions of a traced tensor, which would drop its gradient unnoticed."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING
+
+from dfdx_py.errors import GradientError
+from dfdx_py.kernels.memo import memoize
+from dfdx_py.tensor.graph import Node, modes
+
+if TYPE_CHECKING:
+    from dfdx_py.tensor.core import Tensor
+
+_PREDICATES = ("isclose", "isfinite", "isinf", "isnan")
+
+
+def check(x: Tensor, taker: str, explicit: str) -> None:
+    """Raises if a backward pass could still want the gradient of what `taker` makes of x."""
+    if x._node is None or not modes.recording:
+        return
+    if modes.on_escape is not None:
+        modes.on_escape(x)
+    elif _reaches_leaf(x._node):
+        raise GradientError(
+            f"{taker} would take the values of a traced {x.dtype} {x.shape} tensor and drop its "
+            "gradient. Compute with dfdx_py's ops (dfdx_py.stack joins tensors), or supply the "
+            f"gradient through dfdx_py.custom_op. For a constant, write {explicit}."
+        )
+
+
+def check_float(x: Tensor, caller: FrameType) -> None:
+    """`check` for `__float__`, which serves `float(loss)` and `"%f" % loss` as well as `math.exp`.
+
+    Python does not say which one asks, so the caller's instruction does.
+    """
+    if x._node is None:
+        return
+    asker = _asker(caller.f_code, caller.f_lasti)
+    if asker in ("%", *_PREDICATES) or (asker == "float" and not modes.in_transform):
+        return
+    check(x, "a conversion to a Python float", "x.item()")
+
+
+@memoize(1024)
+def _asker(code: CodeType, offset: int) -> str | None:
+    """The operator at this offset, or the last name of the function that is called there."""
+    instructions = dis.get_instructions(code)
+    *earlier, current = itertools.takewhile(lambda each: each.offset <= offset, instructions)
+    if current.opname == "BINARY_OP":
+        return current.argrepr
+    # The callee's source starts where the call's does, and the arguments' starts later.
+    start = _start(current)
+    names = (each.argval for each in reversed(earlier) if _start(each) == start)
+    return next((name for name in names if isinstance(name, str)), None)
+
+
+def _start(instruction: dis.Instruction) -> object:
+    place = instruction.positions
+    return place and (place.lineno, place.col_offset)
+
+
+def _reaches_leaf(root: Node) -> bool:
+    """False once a backward pass has freed the graph, as for a loss that is then logged."""
+    seen, unvisited = {root}, [root]
+    while unvisited:
+        node = unvisited.pop()
+        if node.keeps_gradient and node.rules is not None:
+            return True
+        unvisited.extend(parent for parent in node.parents if parent not in seen)
+        seen.update(node.parents)
+    return False

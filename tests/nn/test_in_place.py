@@ -1,0 +1,53 @@
+"""Augmented assignments write to parameters and buffers, as in PyTorch."""
+
+import operator
+
+import pytest
+
+import dfdx_py as dx
+from dfdx_py import nn
+from dfdx_py.errors import GradientError, ShapeError
+
+
+def test_a_step_by_hand(dtype, device):
+    model = nn.Linear[dtype, device](2, 1)
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+    for _ in range(2):
+        grads = model(dx.ones(2, dtype=dtype, device=device)).sum().backward()
+        with dx.no_grad():
+            for p in model.parameters():
+                p -= 0.25 * grads[p]
+    assert (model.weight.tolist(), model.bias.tolist()) == ([[0.5, 0.5]], [0.5])
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+)
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+def test_each_operator(kind, name):
+    update, x, y = getattr(operator, f"i{name}"), kind(dx.array([[7.0]])), dx.array([[2.0]])
+    before = x.detach()
+    with pytest.raises(GradientError, match=r"under dfdx_py\.no_grad"):
+        update(x, y.traced())
+    with dx.no_grad():
+        with pytest.raises(ShapeError, match="in place"):
+            update(x, dx.ones((1, 3)))
+        assert update(x, y) is x
+    assert (x.item(), before.item()) == (14 if name == "matmul" else update(7, 2), 7)
+
+
+def test_buffers_need_no_context():
+    layer, mask = nn.BatchNorm1d(1), nn.Buffer(dx.array([True, False]))
+    layer.num_batches_tracked += 3
+    for alias in [mask]:
+        alias ^= True
+    assert (layer.num_batches_tracked.item(), mask.tolist()) == (3, [False, True])
+
+
+def test_a_traced_tensor_cannot_seem_to_be_updated():
+    x = y = dx.ones(1).traced()
+    y += 1
+    assert (x.item(), y.item()) == (1, 2)
+    with dx.no_grad(), pytest.raises(GradientError, match=r"Make it an nn\.Parameter"):
+        x -= 1
