@@ -63,15 +63,16 @@ class Search:
             result = (low + self.shares[id(call.args[0])] * (high - low)).to(result.dtype)
         for x in nesting.floats_in(result):
             if call.name != "permute_dims":
-                peak = dx.where(x == -math.inf, 0, abs(x)).max().to(dx.f32)
-                self.largest[caster.path] = max(self.largest[caster.path], peak.item())
-                self.peaks[caster.path] = peak
+                values = x.numpy().astype(np.float64)
+                peak = np.abs(values[values != -math.inf]).max()
+                self.largest[caster.path] = max(self.largest[caster.path], peak)
+                self.results[caster.path] = x
         return result
 
-    def run(self, ids, shares):
-        self.peaks, self.shares = {}, {id(x): y for x, y in zip(ids, shares, strict=False)}
+    def run(self, path, ids, shares):
+        self.results, self.shares = {}, {id(x): y for x, y in zip(ids, shares, strict=False)}
         self.model(**dict(zip(self.names, ids, strict=True)))
-        return self.peaks
+        return abs(self.results[path]).max().to(dx.f32)
 
     def climb(self, path, length, rng):
         """Gradient ascent on the embeddings, then single changes of real tokens."""
@@ -80,7 +81,7 @@ class Search:
         for _ in range(8):
             with dx.tensor.graph.recording(True):
                 traced = [dx.array(x, dtype=dx.f32, device=DEVICE).traced() for x in logits]
-                peak = self.run(ids, [F.sigmoid(x) for x in traced])[path]
+                peak = self.run(path, ids, [F.sigmoid(x) for x in traced])
                 grads = (peak + 0 * sum(x.sum() for x in traced)).backward()
             logits = [
                 x + np.sign(grads[t].numpy()) / 2 for x, t in zip(logits, traced, strict=True)
@@ -89,7 +90,7 @@ class Search:
         for _ in range(6):
             tried = tokens.copy()
             tried.flat[rng.integers(tried.size)] = rng.integers(tiny.VOCABULARY)
-            peak = self.run([dx.array(x, device=DEVICE) for x in tried], [])[path].item()
+            peak = self.run(path, [dx.array(x, device=DEVICE) for x in tried], []).item()
             best, tokens = max((best, tokens), (peak, tried), key=lambda pair: pair[0])
 
 

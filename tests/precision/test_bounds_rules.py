@@ -178,6 +178,9 @@ CASES = {
         for kind in ("max", "avg", "adaptive_max", "adaptive_avg")
         for rank in (1, 2)
     },
+    "of_positives": lambda m, x, y: [
+        op(abs(x) + 0.25) for op in (dx.log, dx.log1p, dx.log2, dx.log10, dx.rsqrt, dx.reciprocal)
+    ],
     "gelu_tanh": unary(F.gelu, "tanh"),
     "steep_leaky_relu": unary(F.leaky_relu, -3.0),
     "prelu": lambda m, x, y: F.prelu(x, m.bias[:ROWS]),
