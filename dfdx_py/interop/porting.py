@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from dfdx_py.dtypes import f16
 from dfdx_py.errors import ArgumentError, DfdxError
@@ -21,13 +22,14 @@ from dfdx_py.interop.values import checked_module, ours
 from dfdx_py.kernels.traits import Device
 from dfdx_py.precision import Batch, Plan
 from dfdx_py.precision.batch import chosen_batches, labelled, with_labels_apart
+from dfdx_py.precision.bounds import probes
 from dfdx_py.precision.choices import Choices
 from dfdx_py.precision.experiment import Progress
 from dfdx_py.precision.formats import Target, as_format
 from dfdx_py.precision.metrics import Metric
 from dfdx_py.precision.ranges import PROOF_LENGTH
 from dfdx_py.precision.search import Failure, searched
-from dfdx_py.tensor import checks
+from dfdx_py.tensor import checks, nesting
 
 
 def plan(
@@ -89,10 +91,14 @@ class Port:
         """A model of tokens takes every length if it can, so that a proof can cover them."""
         # PyTorch fixes an axis whose example has length 1, so the largest batch is the example.
         example = max(self._inputs, key=_size)
-        if examples := _other_lengths(example):
+        args, kwargs = plain(example, ours)
+        tensors = list(nesting.tensors_in((args, kwargs)))
+        if tensors and not any(x.dtype.is_float for x in tensors):
+            others = probes([Batch(*args, **kwargs)], self._proof_length)
+            examples = [in_torch("plan", self._module, batch) for batch in others]
             with suppress(DfdxError):
                 dynamic = _dynamic(self._module, [*examples, *self._inputs])
-                return self._import(max([example, *examples], key=_size), dynamic, device)
+                return self._import(examples[0], dynamic, device)
         return self._import(example, _dynamic(self._module, self._inputs), device)
 
     def _import(self, example: Any, dynamic: Any, device: Device | None) -> Imported:
@@ -151,21 +157,6 @@ def _size(inputs: Any) -> tuple[int, int]:
     return sum(n > 1 for shape in shapes for n in shape), sum(shape.numel() for shape in shapes)
 
 
-def _other_lengths(example: Any) -> list[Any]:
-    """If it has only integers: the example with two and three rows, at two short lengths."""
-    tensors: list[Any] = []
-    plain(example, tensors.append)
-    if not tensors or any(x.is_floating_point() for x in tensors):
-        return []
-
-    def resized(rows: int, length: int, x: Any) -> Any:
-        if x.ndim and x.numel():
-            x = x[..., torch.arange(length + x.shape[-1] % 4) % x.shape[-1]]
-        return x[torch.arange(rows) % len(x)] if x.ndim > 1 and x.numel() else x
-
-    return [plain(example, functools.partial(resized, *size)) for size in ((2, 5), (3, 9))]
-
-
 def _dynamic(module: Any, inputs: list[Any]) -> Any:
     """The axes whose lengths differ between the batches."""
     if all(_shapes(each) == _shapes(inputs[0]) for each in inputs):
@@ -174,6 +165,14 @@ def _dynamic(module: Any, inputs: list[Any]) -> Any:
     for args, kwargs in inputs:
         examples.add(args, kwargs)
     try:
-        return examples.dynamic_shapes(module, *inputs[0])
+        marks = examples.dynamic_shapes(module, *inputs[0])
     except (ValueError, RuntimeError) as error:
         raise ArgumentError(f"plan: batches may differ only in their lengths: {error}") from None
+
+    def only_dynamic(x: Any, mark: Any) -> Any:
+        """It marks a fixed axis with None, which torch.export itself deprecates."""
+        is_tensor = isinstance(x, torch.Tensor)
+        return {axis: dim for axis, dim in enumerate(mark) if dim} if is_tensor else mark
+
+    args, kwargs = inputs[0]
+    return tree_map(only_dynamic, {**parameters_of(module).bind(*args, **kwargs).arguments}, marks)

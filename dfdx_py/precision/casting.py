@@ -137,8 +137,9 @@ class Caster:
             results = self.format if named else self.results
             result = self.format.run(_with_limits_of(self.results, call), results)
         if kept or (named and named not in self._borrowed):
+            narrower = min(self.format.storage.itemsize, self.results.storage.itemsize)
             for x in nesting.floats_in(result):
-                if x.dtype.itemsize > self.format.storage.itemsize:
+                if x.dtype.itemsize > narrower:
                     self._kept_wide[id(x)] = ref(x)
         return result
 

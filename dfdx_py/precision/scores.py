@@ -187,6 +187,8 @@ class Scorer:
         is_real = np.ones(ids.shape, bool)
         if isinstance(mask, Tensor) and mask is not ids and mask.shape == ids.shape:
             is_real = mask.numpy() != 0
+        elif name == "decoder_input_ids":  # T5 pads a finished answer with its start token.
+            is_real[..., 1:] = ids.numpy()[..., 1:] != ids.numpy()[..., :1]
         following = np.full(ids.shape, -1)
         following[..., :-1] = np.where(
             is_real[..., :-1] & is_real[..., 1:], ids.numpy()[..., 1:].astype(np.int64), -1
