@@ -97,6 +97,12 @@ def published(name, target, count, with_torch):
     with dx.no_grad():
         ratio = slowdown(versions["plan"], versions["all narrow"])
         print(f"time over the all-narrow model's: {ratio:.2f}")
+        prompt = dx.array([[21, 5, 300, 14]])
+        times = [
+            [timed(lambda m=m: m.generate(prompt, 16))[1] for m in versions.values()]
+            for _ in range(4)
+        ]
+        print(f"and in decoding: {statistics.median(b / a for a, b in times[1:]):.2f}")
         if with_torch:
             versions["plan in PyTorch"] = in_pytorch(name, plan, model)
         on_unseen(name, model, versions, count)

@@ -22,7 +22,7 @@ from dfdx_py.interop.values import checked_module, ours
 from dfdx_py.kernels.traits import Device
 from dfdx_py.precision import Batch, Plan
 from dfdx_py.precision.batch import chosen_batches, labelled, with_labels_apart
-from dfdx_py.precision.bounds import probes
+from dfdx_py.precision.bounds.inputs import probes
 from dfdx_py.precision.choices import Choices
 from dfdx_py.precision.experiment import Progress
 from dfdx_py.precision.formats import Target, as_format

@@ -13,7 +13,7 @@ from dfdx_py.nn import BaseModule
 from dfdx_py.optim import Optimizer
 from dfdx_py.precision.batch import chosen_batches
 from dfdx_py.precision.blame import Blame
-from dfdx_py.precision.bounds import Proof
+from dfdx_py.precision.bounds.proof import Proof
 from dfdx_py.precision.constants import constant_findings
 from dfdx_py.precision.experiment import Experiment, Progress, frugal, undisturbed
 from dfdx_py.precision.formats import Target

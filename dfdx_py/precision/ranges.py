@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dfdx_py.nn import Parameter, tree
-from dfdx_py.precision.bounds import Proof, prove
+from dfdx_py.precision.bounds.proof import Proof, prove
 from dfdx_py.precision.choices import Choice, Choices, Extent
 from dfdx_py.precision.experiment import Experiment
 from dfdx_py.precision.usage import largest

@@ -1,0 +1,82 @@
+"""Plans for models of tokens hold on tokens that they never saw."""
+
+import math
+import warnings
+
+import pytest
+
+import dfdx_py as dx
+from dfdx_py import bf16, f16, nn, precision
+from tests.precision.planted import WIDTH, Step, linear, relative_error
+
+RARE = 99
+
+
+def language_model(*between):
+    """Only the token RARE lines up with a row of `up`, and makes `down` overflow."""
+    dx.manual_seed(0)
+    table, up, down = nn.Embedding(100, WIDTH), linear(1), linear(1)
+    table.weight.assign(table.weight.at[:, 0].set(0).at[RARE].set(dx.eye(WIDTH)[0]))
+    up.weight.assign(up.weight.at[0, 0].set(200))
+    down.weight.assign(down.weight.at[0, 0].set(200))
+    layers = nn.RMSNorm(WIDTH), up, *between, down, nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 100)
+    return nn.Sequential(table, *layers)
+
+
+COMMON, EVERY = dx.arange(12).reshape(2, 6), dx.arange(100)[None]
+
+
+def test_a_plan_holds_on_a_token_that_its_sample_lacks():
+    model = language_model()
+    assert dx.isnan(model.to(f16)(EVERY)).any()
+    plan = precision.plan(model, COMMON)
+    assert plan.report.error < 1e-5
+    assert "On other inputs 1 module may overflow" in str(plan.report)
+    assert (plan.wide, plan.wide_results, plan.wide_operands) == ((), ("3",), ("4",))
+    assert (plan.ranges, plan.proved_length, plan.wide_share, plan.narrow_work) == (
+        "proved",
+        512,
+        0,
+        1,
+    )
+    assert "no f16 value overflows on any input of up to 512 tokens" in plan.verdict
+    assert relative_error(plan.apply(model)(EVERY), model(EVERY)) < 2e-3
+
+
+def test_the_report_has_bounds_beside_measured_ranges():
+    model = language_model()
+    report = precision.compare(model, COMMON, proof_length=64)
+    reached = abs(model[:4](EVERY)).max().item()
+    assert report.module("3").largest * 100 < 65504 < reached <= report.module("3").bound
+    assert report.module("3").bound < 1.02 * reached
+    assert report.table().split()[3:6] == ["inherited", "largest", "bound"]
+    assert "up to 64 tokens" in report.to_html()
+
+
+def test_what_cannot_be_proved_is_wide():
+    opaque = dx.custom_op(gradient=lambda grad: grad)(lambda x: (x * 1, ()))
+    model = language_model(Step(opaque))
+    plan = precision.plan(model, COMMON)
+    assert plan.report.module("3").bound == math.inf
+    assert (plan.wide, plan.wide_operands, plan.ranges) == (("3",), ("4", "5"), "proved")
+    assert plan.narrow_work == (WIDTH + 100) / (2 * WIDTH + 100)
+    assert precision.plan(model, COMMON, dtype=bf16).ranges == "unchanged"
+
+
+def test_a_bound_that_grows_with_the_length():
+    def model():
+        table = nn.Embedding.from_pretrained(dx.full((20, WIDTH), 500.0))
+        return nn.Sequential(table, Step(lambda x: x.sum(1)), nn.RMSNorm(WIDTH))
+
+    assert precision.plan(model(), COMMON, proof_length=100).wide == ()
+    assert precision.plan(model(), COMMON, proof_length=200).wide == ("1",)
+    with pytest.raises(dx.errors.ArgumentError, match="proof_length"):
+        precision.plan(model(), COMMON, proof_length=0)
+
+
+def test_unscaled_fp8_passes_only_if_it_works():
+    model = language_model()
+    with warnings.catch_warnings(action="ignore"):
+        plan = precision.plan(model, COMMON, dtype="fp8_e4m3")
+    assert (plan.metric, plan.tolerance) == ("kl", 5e-3)
+    assert dx.isfinite(plan.apply(model)(EVERY)).all()
