@@ -15,7 +15,8 @@ Emit = Callable[..., Any]
 _SCATTERS = {"aten.slice": "aten.slice_scatter", "aten.select": "aten.select_scatter"}
 _RESHAPES = {"aten.view.default", "aten.reshape", "aten.flatten", "aten.unflatten"}
 _RESHAPES |= {"aten.squeeze", "aten.unsqueeze"}
-_UNCHANGED = {"aten.alias", "aten.contiguous", "aten.to", "aten.dropout", "aten.lift_fresh"}
+_SAME_TENSOR = {"aten.contiguous", "aten.to", "aten.dropout"}
+_UNCHANGED = {"aten.alias", "aten.lift_fresh", *_SAME_TENSOR}
 
 
 @dataclass
@@ -28,6 +29,11 @@ class View:
     kwargs: dict[str, Any]
     piece: int | None = None
     """Which result it is, of an op such as split."""
+
+    @property
+    def is_same_tensor(self) -> bool:
+        """Whether PyTorch returned the parent itself."""
+        return self.op in _SAME_TENSOR
 
     def of(self, emit: Emit, parent: Any) -> Any:
         result = emit(self.op, parent, *self.args, **self.kwargs)

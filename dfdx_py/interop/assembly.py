@@ -19,7 +19,6 @@ from dfdx_py.interop.program import (
     Step,
     Value,
     Weight,
-    needed,
     nested,
     substituted,
     values_in,
@@ -67,7 +66,7 @@ def mirrored(module: Any, dtype: Any, device: Device) -> Imported:
 
 
 def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imported) -> Program:
-    exported, translator = capture.exported, Translator(capture.dtype)
+    exported, translator = capture.exported, Translator(capture.dtype, capture.customs)
     placeholders = [node for node in exported.graph.nodes if node.op == "placeholder"]
     variables = dict(tree.variables(model))
     # Export gives a tied weight an input for each name, and a write must reach them all.
@@ -101,7 +100,7 @@ def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imp
     results = translator.read(results)
     translator.assign({weight: slot for weight, slot in weights.values() if slot.writes})
     output = substituted(capture.output, lambda x: results[x.number] if isinstance(x, Value) else x)
-    steps = needed(translator.steps, values_in(output))
+    steps = translator.rules.forward_steps(values_in(output))
     _refuse_unsupported(type(module).__name__, steps, translator.unsupported)
 
     parameters = parameters_of(module)
@@ -115,6 +114,7 @@ def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imp
         is_uniform=translator.float_dtypes == {capture.dtype},
         is_random=any(step.result in translator.random for step in steps),
         constants=list(dict.fromkeys(constants)),
+        refusal=capture.refusal,
     )
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dfdx_py.errors import ArgumentError
+from dfdx_py.interop.gradients import Custom, hidden_gradient
 from dfdx_py.interop.outputs import Selection, plain, selected
 from dfdx_py.interop.program import Value
+from dfdx_py.interop.snapshots import Snapshot
 from dfdx_py.interop.tracking import Labelling, wide_sites
 from dfdx_py.interop.values import copied
 from dfdx_py.precision.wording import place
@@ -30,6 +33,9 @@ class Capture(NamedTuple):
     """The model's result, with Value(n) for the graph's output n."""
     dtype: Any
     """The float dtype that most of the model has."""
+    customs: list[Custom]
+    refusal: str | None
+    """Why no gradient of the model can be trusted."""
 
 
 @contextmanager
@@ -42,6 +48,16 @@ def isolated() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
     ):
         yield
+
+
+@contextmanager
+def preserved(module: Any) -> Iterator[Callable[[], None]]:
+    """A context that leaves Python's state as it was. It gives a function that restores it now."""
+    snapshot = Snapshot(module, restorable=True)
+    try:
+        yield snapshot.restore
+    finally:
+        snapshot.restore()
 
 
 def cloned(value: Any) -> Any:
@@ -60,38 +76,68 @@ def main_dtype(module: Any, inputs: Any) -> Any:
     return torch.float32
 
 
-def captured(module: Any, args: Any, kwargs: Any, dynamic: Any, outputs: Selection) -> Capture:
+def captured(
+    module: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic: Any,
+    outputs: Selection,
+    original: Any,
+    restore: Callable[[], None],
+) -> Capture:
+    """`module` is the `original`, or a copy in another mode, which lacks its tensors' hooks.
+
+    `restore` puts back the Python state that copies share, such as globals.
+    """
     dtype = main_dtype(module, (args, kwargs))
     wide = wide_sites(module, args, kwargs) if dtype is torch.float32 else set()
-    twin, structure = copied(module, torch.clone), []
+    # Backward code that spoils the export must not cost the forward pass.
+    for carries in (True, False):
+        restore()
+        twin, structure = copied(module, torch.clone), list[Any]()
+        labelling = Labelling(twin, wide, original, carries)
+        gradients = labelling.gradients
+        twin._call_impl = functools.partial(
+            _flat_call, twin._call_impl, labelling, outputs, structure
+        )
+        try:
+            exported = _exported(twin, args, kwargs, dynamic)
+            break
+        except Exception as error:
+            if carries and gradients.has_intervened:
+                continue
+            cause = " ".join(str(error).strip().splitlines()[:2]).strip().rstrip(".")
+            advice = _DATA_DEPENDENT * ("DataDependent" in type(error).__name__)
+            where = "" if structure else f", and stops in {place(labelling.last_path)}"
+            raise ArgumentError(
+                f"from_torch: torch.export cannot capture this {type(module).__name__}{where}: "
+                f"{type(error).__name__}: {cause}.{advice}"
+            ) from error
+    refusal = gradients.refusal or hidden_gradient(original, (args, kwargs))
+    return Capture(exported, structure[-1], dtype, gradients.customs, refusal)
 
-    def flattened(_: Any, __: Any, output: Any) -> tuple[Any, ...]:
-        found: list[Any] = []
 
-        def numbered(x: Any) -> Value:
-            found.append(x)
-            return Value(len(found) - 1)
+def _flat_call(
+    call: Any, labelling: Labelling, outputs: Selection, structure: Any, /, *args: Any, **named: Any
+) -> tuple[Any, ...]:
+    """The tensors that the model returns. How they are arranged is added to `structure`."""
+    found: list[Any] = []
 
-        structure.append(plain(selected(output, outputs), numbered))
-        return tuple(found)
+    def numbered(x: Any) -> Value:
+        found.append(x)
+        return Value(len(found) - 1)
 
-    labelling = Labelling(twin, wide)
-    twin.register_forward_hook(flattened)
-    try:
-        with torch.fx.traceback.preserve_node_meta(), warnings.catch_warnings():
-            # PyTorch's own recurrent layers and weight norm do this, and it does no harm.
-            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-            exported = torch.export.export(
-                twin, *cloned((args, kwargs)), dynamic_shapes=dynamic, strict=False
-            )
-    except Exception as error:
-        cause = " ".join(str(error).strip().splitlines()[:2]).strip().rstrip(".")
-        advice = _DATA_DEPENDENT * ("DataDependent" in type(error).__name__)
-        where = "" if structure else f", and stops in {place(labelling.last_path)}"
-        raise ArgumentError(
-            f"from_torch: torch.export cannot capture this {type(module).__name__}{where}: "
-            f"{type(error).__name__}: {cause}.{advice}"
-        ) from error
-    finally:
-        labelling.close()
-    return Capture(exported, structure[-1], dtype)
+    with labelling.inside(""), labelling.gradients.following():
+        structure.append(plain(selected(call(*args, **named), outputs), numbered))
+        labelling.gradients.trace_backward()
+    return tuple(found)
+
+
+def _exported(twin: Any, args: Any, kwargs: Any, dynamic: Any) -> Any:
+    with torch.fx.traceback.preserve_node_meta(), warnings.catch_warnings():
+        # `state` has found that those do no harm.
+        warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
+        return torch.export.export(
+            twin, *cloned((args, kwargs)), dynamic_shapes=dynamic, strict=False
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -85,25 +84,8 @@ class Original:
             plain(output := selected(output, self._outputs), tensors.append)
             if not tensors:
                 raise ArgumentError(f"from_torch: the {title} returns no tensor.")
-            if not found:
-                _warn_of_custom_gradients(tensors)
             found.append(plain(output, lambda x: ours(x, role="from_torch: an output")))
         return found
-
-
-def _warn_of_custom_gradients(outputs: list[Any]) -> None:
-    waiting, seen = [x.grad_fn for x in outputs], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    custom = torch.autograd.function.BackwardCFunction
-    if names := sorted({type(node).__name__ for node in seen if isinstance(node, custom)}):
-        warnings.warn(
-            f"from_torch: torch.export drops {', '.join(names)}. The imported model takes the "
-            "gradient of that function's forward pass instead.",
-            stacklevel=2,
-        )
 
 
 def tolerance_for(exported: Any) -> float:

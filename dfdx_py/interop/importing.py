@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from dfdx_py.errors import ArgumentError, DTypeError
-from dfdx_py.interop import checking, schemas
+from dfdx_py.interop import checking, schemas, state
 from dfdx_py.interop.assembly import mirrored, program_of
 from dfdx_py.interop.aten.registry import TRANSLATIONS
-from dfdx_py.interop.capture import captured, isolated, main_dtype
+from dfdx_py.interop.capture import captured, isolated, main_dtype, preserved
 from dfdx_py.interop.modules import Imported
 from dfdx_py.interop.outputs import Selection
 from dfdx_py.interop.signature import named_leaves, parameters_of
@@ -84,16 +84,28 @@ def imported(
 ) -> Imported:
     args, kwargs = in_torch("from_torch", module, batch)
     dtype = main_dtype(module, (args, kwargs))
-    with isolated():
+    with isolated(), preserved(module) as restore:
         model = mirrored(module, dtype, checks.device("from_torch", device))
         model._programs = ()
         # The module as it is comes last, so that the model is left in its modes.
         others = [copied(module, lambda x: x).train(not module.training)] if both_modes else []
         for variant in (*others, module):
+            restore()
+            findings = state.frozen_state(variant, (args, kwargs), outputs)
+            _refuse_state(module, findings.cause)
+            restore()
             original = checking.Original(variant, outputs)
             expected = original.results(args, kwargs, calls=2)
-            capture = captured(variant, args, kwargs, dynamic_shapes, outputs)
+            restore()
+            capture = captured(variant, args, kwargs, dynamic_shapes, outputs, module, restore)
             program = program_of(capture, variant, args, kwargs, model)
+            if capture.customs and not program.refusal:
+                restore()
+                program.refusal = state.frozen_state(variant, (args, kwargs), outputs, module).cause
+            for _, shorter in program.signature.shortened(args, kwargs) if findings.writes else ():
+                cause = state.remembered_lengths(variant, (args, kwargs), shorter, outputs, restore)
+                _refuse_state(module, cause)
+            restore()
             if program.is_random:
                 original = checking.Original(variant, outputs, fixes_draws=True)
                 expected = original.results(args, kwargs, calls=2)
@@ -106,6 +118,11 @@ def imported(
                 model, program.signature, original, (args, kwargs), allowed
             )
     return model
+
+
+def _refuse_state(module: Any, cause: str | None) -> None:
+    if cause:
+        raise ArgumentError(f"from_torch: this {type(module).__name__} is not imported, as {cause}")
 
 
 def register(op: Any) -> Callable[[Function], Function]:

@@ -6,16 +6,19 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from dfdx_py.dtypes import f32, f64
 from dfdx_py.errors import ArgumentError, DfdxError, NonFiniteError
 from dfdx_py.interop.aten.registry import TRANSLATIONS, here
+from dfdx_py.interop.backward import Tape, barred
 from dfdx_py.interop.program import (
     Block,
     Limit,
     OwnDType,
     Program,
+    Rule,
     Step,
     Value,
     Weight,
@@ -51,10 +54,15 @@ class Imported(Part):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         parts: dict[str, Any] = dict(self.named_modules())
         program = self._program(parts)
-        run = _Run(parts, dict(tree.variables(self)), program)
+        variables = dict(tree.variables(self))
+        run = _Run(parts, variables, program.is_uniform)
         inputs = program.signature.accepted(args, kwargs, self, run.is_cast_already)
+        run.tape = Tape(_rule_gradients, [*inputs, *variables.values()])
         values = run.values_after(program.body, self, inputs)
-        return substituted(program.output, functools.partial(run.resolved, self, values))
+        output = substituted(program.output, functools.partial(run.resolved, self, values))
+        if program.refusal:
+            return substituted(output, functools.partial(barred, reason=program.refusal))
+        return output
 
     def _program(self, parts: dict[str, Any]) -> Program:
         for program in self._programs:
@@ -94,21 +102,24 @@ class _OwnCaster(Caster):
 
 
 class _Run:
-    def __init__(self, parts: dict[str, Any], weights: dict[str, Any], program: Program) -> None:
+    tape: Tape
+
+    def __init__(self, parts: dict[str, Any], weights: dict[str, Any], is_uniform: bool) -> None:
         self._parts, self._weights = parts, weights
+        self._hooked: dict[str, Any] = {}
         casters = [each for each in modes.observers if isinstance(each, Caster)]
         self.is_cast_already = any(not isinstance(each, _OwnCaster) for each in casters)
         self._is_exact = any(isinstance(each, Exact) for each in casters)
         dtypes = {part.dtype for part in parts.values()}
         is_plain = dtypes == {f64} or dtypes == {f32}
-        self._needs_caster = not (self.is_cast_already or (is_plain and program.is_uniform))
+        self._needs_caster = not (self.is_cast_already or (is_plain and is_uniform))
 
     def resolved(self, module: Part, values: dict[Value, Any], leaf: Any) -> Any:
         match leaf:
             case Value():
                 return values[leaf]
             case Weight(name):
-                return self._weights[name]
+                return self._hooked.get(name, self._weights[name])
             case OwnDType(widened):
                 # A reference ignores the cast to f32, but its narrow shadows must see it.
                 wide = f32 if self._is_exact else module.dtype.compute
@@ -129,14 +140,31 @@ class _Run:
         resolve = functools.partial(self.resolved, module, values)
         with self._casting(module):
             for item in block.items:
-                if isinstance(item, Step):
+                if isinstance(item, Block):
+                    values.update(self._call(item, [values[each] for each in item.inputs]))
+                elif item.op.startswith("gradient."):
+                    values[item.result] = self._gradient_step(item, values, resolve)
+                else:
+                    if item.op == "write.assign":  # It needs the parameter itself.
+                        self._hooked.pop(item.args[0].name, None)
                     here.dtype, here.device = module.dtype, module.device
                     values[item.result] = _performed(item, resolve)
-                else:
-                    values.update(self._call(item, [values[each] for each in item.inputs]))
                 for each in item.frees:
                     del values[each]
         return values
+
+    def _gradient_step(self, step: Step, values: dict[Value, Any], resolve: Any) -> Any:
+        args = substituted(step.args, resolve)
+        if step.op == "gradient.keep":
+            return self.tape.keep(step.args[0], args[0])
+        if step.op == "gradient.attach":
+            return tuple(self.tape.attached(*args))
+        (hooked,), target = self.tape.attached(args[0], [args[1]], [args[1]]), step.args[1]
+        if isinstance(target, Weight):
+            self._hooked[target.name] = hooked
+        elif step.op == "gradient.hook":
+            values[target] = hooked
+        return hooked
 
     def _call(self, block: Block, inputs: list[Any]) -> dict[Value, Any]:
         def resume(module: Part, inputs: Any) -> Any:
@@ -147,6 +175,15 @@ class _Run:
         result = self._parts[block.path](*inputs, _resume=resume)
         results = [result] if len(block.outputs) == 1 else result
         return dict(zip(block.outputs, results, strict=True))
+
+
+def _rule_gradients(rule: Rule, known: dict[Any, Any], dtype: Any, device: Any) -> list[Any]:
+    assert rule.body is not None
+    module: Any = SimpleNamespace(dtype=dtype, device=device)
+    weights = {key.name: x for key, x in known.items() if isinstance(key, Weight)}
+    run = _Run({"": module}, weights, is_uniform=False)
+    values = run.values_after(rule.body, module, [known[key] for key in rule.body.inputs])
+    return [run.resolved(module, values, grad) for grad in rule.grads]
 
 
 def _performed(step: Step, resolve: Callable[[Any], Any]) -> Any:

@@ -80,6 +80,23 @@ class Block:
             yield from item.steps() if isinstance(item, Block) else [item]
 
 
+@dataclass(eq=False)
+class Rule:
+    """A gradient that the model defines itself, with an autograd.Function or a hook."""
+
+    title: str
+    fault: str | None
+    """Why it was not carried over, for the error that a backward pass raises."""
+    upstream: list[Value] = field(default_factory=list)
+    grads: list[Any] = field(default_factory=list)
+    """For each input, its gradient or None."""
+    body: Block | None = None
+    reads: list[Value | Weight] = field(default_factory=list)
+    """What it needs from the forward pass, or from another rule's `upstream`."""
+    shares: bool = False
+    """Whether another rule reads this one's `upstream`."""
+
+
 @dataclass
 class Program:
     body: Block
@@ -93,6 +110,8 @@ class Program:
     is_random: bool
     constants: list[tuple[str, str, float]]
     """The path, the op and the value of each number that meets a tensor in that dtype."""
+    refusal: str | None = None
+    """Why no gradient may pass through it."""
 
     @property
     def weights(self) -> set[str]:

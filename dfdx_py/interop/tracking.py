@@ -6,10 +6,12 @@ f64 tells them apart: the places that still make f32 there ask for it on purpose
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -17,42 +19,38 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dfdx_py.interop.gradients import Gradients
 from dfdx_py.interop.standins import recorded
 from dfdx_py.interop.values import copied
 
-LABEL = "dfdx_py"
+LABEL, NO_GRAD = "dfdx_py", "dfdx_py.no_grad"
 _MOST_FRAMES = 8
-_MACHINERY = "torch.overrides", "torch._export", "torch.fx", "torch.utils", __name__
+_MACHINERY = "torch.overrides", "torch._export", "torch.fx", "torch.utils", "dfdx_py.interop."
 
 
 class _Following(TorchFunctionMode):  # type: ignore[misc]
-    """Active while the given module runs. It is a private copy, so the hooks may stay."""
+    """Active `inside` a call of the given module. That is a private copy, so it may be changed."""
 
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.calls: list[tuple[str, int]] = []
         self._serials = itertools.count()
         for path, each in module.named_modules():
-            each.register_forward_pre_hook(self._entering(path), prepend=True)
-            each.register_forward_hook(lambda *_: self._leave(), always_call=True)
+            if path:  # Around its hooks too, those for the backward pass included.
+                each._call_impl = functools.partial(self._called, path, each._call_impl)
 
-    def _entering(self, path: str) -> Callable[..., None]:
-        def enter(*_: Any) -> None:
-            if not self.calls:
-                self.__enter__()
+    def _called(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.inside(path):
+            return call(*args, **kwargs)
+
+    @contextmanager
+    def inside(self, path: str) -> Iterator[None]:
+        with nullcontext() if self.calls else self:
             self.calls.append((path, next(self._serials)))
-
-        return enter
-
-    def _leave(self) -> None:
-        self.calls.pop()
-        if not self.calls:
-            self.__exit__(None, None, None)
-
-    def close(self) -> None:
-        """After Ctrl-C, for which PyTorch runs no hooks."""
-        while self.calls:
-            self._leave()
+            try:
+                yield
+            finally:
+                self.calls.pop()
 
     def site(self) -> tuple[Any, ...]:
         """The module, and the instructions that lead from its `forward` to this call."""
@@ -70,8 +68,11 @@ class _Following(TorchFunctionMode):  # type: ignore[misc]
 class Labelling(_Following):
     """During an export, marks each node with the calls in progress, and whether it is wide."""
 
-    def __init__(self, module: Any, wide: Collection[tuple[Any, ...]]) -> None:
+    def __init__(
+        self, module: Any, wide: Collection[tuple[Any, ...]], original: Any, carries: bool
+    ) -> None:
         super().__init__(module)
+        self.gradients = Gradients(original, module, lambda: self.calls[-1][0], carries)
         self._wide = wide
         self.last_path = ""
         """The module that made the last call, where a failed export stopped."""
@@ -79,8 +80,13 @@ class Labelling(_Following):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         label = tuple(self.calls[1:]), bool(self._wide) and self.site() in self._wide
         self.last_path = self.calls[-1][0]
-        with torch.fx.traceback.annotate({LABEL: label}):
-            return recorded(function, args, kwargs or {})
+        # Export records neither inference_mode nor the mode of a backward pass.
+        no_grad = not torch.is_grad_enabled()
+        if function is torch.autograd.grad:
+            no_grad = not kwargs.get("create_graph")
+        with torch.fx.traceback.annotate({LABEL: label, NO_GRAD: no_grad}):
+            args, kwargs = self.gradients.operands(function, args, kwargs or {})
+            return self.gradients.call(recorded, function, args, kwargs, self)
 
 
 class _Probing(_Following):
@@ -110,7 +116,7 @@ def wide_sites(module: Any, args: Any, kwargs: Any) -> set[tuple[Any, ...]]:
     probing = _Probing(twin)
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.no_grad():
+        with probing.inside(""):  # Not in no_grad, where a hook cannot be added.
             twin(*args, **kwargs)
     except Exception as error:
         warnings.warn(
@@ -119,6 +125,5 @@ def wide_sites(module: Any, args: Any, kwargs: Any) -> set[tuple[Any, ...]]:
             stacklevel=2,
         )
     finally:
-        probing.close()
         torch.set_default_dtype(default)
     return probing.wide

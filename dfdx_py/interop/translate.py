@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from dfdx_py.interop import schemas
 from dfdx_py.interop.aliasing import Slot, View
+from dfdx_py.interop.gradients import Custom
 from dfdx_py.interop.program import Calls, Limit, OwnDType, Step, Value, Weight, substituted
-from dfdx_py.interop.tracking import LABEL
+from dfdx_py.interop.rules import Rules
+from dfdx_py.interop.tracking import LABEL, NO_GRAD
 from dfdx_py.interop.values import OUR_DTYPES
 
 CASTS = {"aten.to", "aten._to_copy", "aten.type_as"}
@@ -29,8 +32,13 @@ def label_of(node: Any) -> tuple[Calls, bool] | None:
     return label
 
 
+def _has(node: Any, flag: str) -> bool:
+    return bool(node.meta.get("custom", {}).get(flag))
+
+
 class Translator:
-    def __init__(self, own: Any) -> None:
+    def __init__(self, own: Any, customs: Sequence[Custom] = ()) -> None:
+        self.rules = Rules(self, customs)
         self.own, self.steps = own, list[Step]()
         self.unsupported: dict[Value, str] = {}
         """By the result of the step, as one that nothing needs is no obstacle."""
@@ -73,7 +81,9 @@ class Translator:
             if node.op == "get_attr":
                 slots[node] = getattr(module, node.target)
             elif node.op == "call_function":
-                slots[node] = self._call(node, slot_of)
+                before = self._traced
+                self._traced &= not (schemas.is_op(node.target) and _has(node, NO_GRAD))
+                slots[node], self._traced = self._call(node, slot_of), before
         return substituted(module.graph.output_node().args[0], slot_of)
 
     def assign(self, written: dict[Weight, Slot]) -> None:
@@ -133,6 +143,8 @@ class Translator:
         args, kwargs = substituted(schemas.arguments(node), slot_of)
         if name == "python.getitem" and isinstance(args[0], tuple | list):
             return args[0][args[1]]
+        if packet == "dfdx_py.mark":
+            return self.rules.marked(*args)
         if name == "higher_order.wrap_with_set_grad_enabled":
             before, self._traced = self._traced, args[0]
             results, self._traced = self.graph(args[1], args[2:]), before
@@ -163,7 +175,10 @@ class Translator:
         if name == "python.getitem" and (view := args[0].view):
             return Slot(result, dataclasses.replace(view, piece=args[1]))
         if schemas.is_op(node.target) and schemas.is_view(node):
-            return Slot(result, View(args[0], key or name, tuple(values[1:]), options))
+            view = View(args[0], key or name, tuple(values[1:]), options)
+            # Export gives later uses of the argument this result, also outside a no_grad.
+            self.steps[-1].traced |= view.is_same_tensor
+            return Slot(result, view)
         return Slot(result)
 
     def _examine(self, node: Any, name: str, key: str | None, writes: bool) -> None:
@@ -174,6 +189,7 @@ class Translator:
         step.has_effect = "assert" in name or key in _WITH_STATISTICS
         if schemas.is_op(node.target) and not node.target._schema.returns:
             step.has_effect = True
+        step.has_effect &= not self.rules.in_backward
         if key is None or not schemas.takes(key, step.args, step.kwargs):
             self.unsupported[step.result] = name.replace("higher_order.wrap_with_", "torch.")
         elif odd := [x.dtype for x in touched if x.dtype not in OUR_DTYPES]:
@@ -193,6 +209,8 @@ class Translator:
         if not isinstance(target, Slot):  # A list of tensors, which was refused already.
             self.steps[-1].has_effect = True
             return None
+        if not self.rules.may_write(target):
+            return Slot(new)
         dtypes = {x.dtype for x in schemas.fakes([node.args, node.kwargs])}
         if len(dtypes) > 1:
             new = self.emit("write.like", self.read(target), new)

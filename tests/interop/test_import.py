@@ -172,7 +172,7 @@ def test_state_in_plain_attributes_is_refused_unless_it_is_only_a_record():
         self.maps = [self.layer(x)]
         return self.maps[0] * 2
 
-    with pytest.raises(ArgumentError, match="second call: the model keeps state"):
+    with pytest.raises(ArgumentError, match=r"keeps state in self\.last"):
         interop.from_torch(Fn(remembering, last=0), normal(3))
     module = Fn(recording, layer=nn.Linear(3, 3))
     expected = module(normal(3))
@@ -422,15 +422,6 @@ def test_what_cannot_be_imported_says_why(module, message):
         interop.from_torch(module, normal(3))
     assert torch.get_default_dtype() is torch.float32
     assert not torch.overrides.has_torch_function((torch.ones(1),))
-
-
-def test_a_custom_backward_that_export_drops_is_named():
-    class Reversal(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x * 1)
-        backward = staticmethod(lambda _, grad: -grad)
-
-    with pytest.warns(UserWarning, match="drops ReversalBackward"):
-        interop.from_torch(nn.Sequential(nn.Linear(3, 3), fn(Reversal.apply)), normal(3))
 
 
 def test_nothing_else_imports_pytorch():
