@@ -39,7 +39,21 @@ _SEEDS = (
     "once in __init__, into a buffer."
 )
 _UNIT_DRAWS = "random", "rand", "random_sample", "uniform"
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_ARITHMETIC = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
 
 
 class _Read(BaseException):
@@ -106,7 +120,21 @@ class _Unknown:
 _WRITING = {"__setitem__", "__set__", "__idiv__", *(f"__i{name}__" for name in _ARITHMETIC)}
 for _name in (
     *(side + name for name in _ARITHMETIC for side in ("", "r")),
-    *"neg pos abs invert round gt le eq ne next getitem setitem delitem".split(),
+    *[
+        "neg",
+        "pos",
+        "abs",
+        "invert",
+        "round",
+        "gt",
+        "le",
+        "eq",
+        "ne",
+        "next",
+        "getitem",
+        "setitem",
+        "delitem",
+    ],
 ):
     setattr(_Unknown, f"__{_name}__", _Unknown._derived)
 
@@ -131,12 +159,12 @@ class _Following(TorchDispatchMode):  # type: ignore[misc]
             generator = kwargs.get("generator") or torch.default_generator
             before = generator.get_state().numpy().tobytes()
         result = op(*args, **kwargs)
+        reads_values = not (name.startswith("new_") or name.endswith("_like"))
         if before and before != generator.get_state().numpy().tobytes():
             self.draws.add(before)
             self.varying |= _storages(result)
-        elif not (name.startswith("new_") or name.endswith("_like")):
-            if not self.varying.isdisjoint(_storages((args, kwargs))):
-                self.varying |= _storages(result)
+        elif reads_values and not self.varying.isdisjoint(_storages((args, kwargs))):
+            self.varying |= _storages(result)
         return result
 
 

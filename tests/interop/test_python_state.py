@@ -27,7 +27,7 @@ def bring(module, dynamic=None):
 
 
 def generators():
-    states = np.random.get_state(), LEGACY.get_state()  # noqa: NPY002
+    states = np.random.get_state(), LEGACY.get_state()
     return (
         random.getstate(),
         PYTHONS.getstate(),
@@ -51,7 +51,7 @@ def seeded(_, x):
     ("run", "message"),
     [
         (lambda _, x: -x if random.random() < 1e-9 else x, r"random\.random"),
-        (lambda _, x: -x if np.random.rand() < 1e-9 else x, r"np\.random\.rand"),  # noqa: NPY002
+        (lambda _, x: -x if np.random.rand() < 1e-9 else x, r"np\.random\.rand"),
         (lambda _, x: x * choice([1] * 999 + [2]), "choice"),
         (lambda _, x: x * (RNG.random() > 1e-9), "RNG"),
         (lambda _, x: x + 1e-30 * PYTHONS.gauss(0, 1), "PYTHONS"),
@@ -193,7 +193,7 @@ def test_caches_records_and_unused_draws_do_no_harm():
         self.stats["seen"][0] += 1
         self.history.append(y)
         LOG.append(f"call {self.calls:3d}")
-        draw = np.random.uniform(0, 1)  # noqa: NPY002
+        draw = np.random.uniform(0, 1)
         is_dropped = (self.training and draw < 0.5) or random.random() < 0.0
         return x if is_dropped else self.last
 
@@ -223,8 +223,8 @@ def test_state_that_only_a_gradient_reads_is_refused_in_backward(factor):
 
 def test_a_generator_that_the_model_seeds_itself_is_no_state():
     def run(x):
-        np.random.seed(3)  # noqa: NPY002
-        return x * np.random.rand() * np.random.default_rng(4).random()  # noqa: NPY002
+        np.random.seed(3)
+        return x * np.random.rand() * np.random.default_rng(4).random()
 
     before = generators()
     model = bring(fn(run))
