@@ -34,10 +34,15 @@ _KEEPS = (
     "it keeps state in {}, which a later call reads and a capture would freeze. Make it a buffer "
     "that only tensor ops read, such as torch.where, or take and return it as a tensor."
 )
+_FIRST = (
+    "it keeps state in {}, and its first call does other work than the next, which a capture would "
+    "repeat in every call. Call the model once before the import."
+)
 _SEEDS = (
     "it makes the same PyTorch draws in every call, which dfdx_py's generator cannot repeat. Draw "
     "once in __init__, into a buffer."
 )
+_RECORDING = "append", "appendleft", "extend", "insert", "add", "update", "clear"
 _UNIT_DRAWS = "random", "rand", "random_sample", "uniform"
 _ARITHMETIC = [
     "add",
@@ -85,6 +90,8 @@ class _Unknown:
             return self._real(*args, **kwargs)
         if self._name == "shuffle" or "out" in kwargs:
             self._needed()
+        if self._name in _RECORDING and not isinstance(self._place.value, torch.Tensor):
+            return None
         is_draw = generator_of(self._place.value) is not None and self._name in _UNIT_DRAWS
         is_plain = not args or (self._name == "uniform" and args == (0, 1))
         return _Unknown(self._place, unit=is_draw and is_plain and not kwargs)
@@ -139,9 +146,9 @@ for _name in (
     setattr(_Unknown, f"__{_name}__", _Unknown._derived)
 
 
-def _storages(value: Any) -> set[Any]:
+def _storages(value: Any) -> list[Any]:
     tensors = (x for x in tree_leaves(value) if isinstance(x, torch.Tensor))
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout is torch.strided}
+    return [StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout is torch.strided]
 
 
 class _Following(TorchDispatchMode):  # type: ignore[misc]
@@ -149,9 +156,13 @@ class _Following(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.varying: set[Any] = set()
+        self.varying: dict[Any, int] = {}
+        """For each such storage, a hash of the ops that made it."""
+        self.written: set[Any] = set()
         self.draws: set[bytes] = set()
         """The generator's state before each."""
+        self.effects: list[Any] = []
+        """How the results were made, and how each weight was changed."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, before = kwargs or {}, op.overloadpacket.__name__, None
@@ -159,12 +170,17 @@ class _Following(TorchDispatchMode):  # type: ignore[misc]
             generator = kwargs.get("generator") or torch.default_generator
             before = generator.get_state().numpy().tobytes()
         result = op(*args, **kwargs)
+        if op.is_view:
+            return result
+        if draws := bool(before and before != generator.get_state().numpy().tobytes()):
+            self.draws.add(before or b"")
+        if op._schema.is_mutable:
+            self.written.update(_storages(result))
         reads_values = not (name.startswith("new_") or name.endswith("_like"))
-        if before and before != generator.get_state().numpy().tobytes():
-            self.draws.add(before)
-            self.varying |= _storages(result)
-        elif reads_values and not self.varying.isdisjoint(_storages((args, kwargs))):
-            self.varying |= _storages(result)
+        sources = [self.varying.get(each) for each in _storages((args, kwargs))]
+        if draws or (reads_values and any(sources)):
+            numbers = [repr(x) for x in args if isinstance(x, int | float)]
+            self.varying.update(dict.fromkeys(_storages(result), hash((op, *sources, *numbers))))
         return result
 
 
@@ -206,11 +222,12 @@ class _Probe:
         leaves = [x for x in self.twin.parameters() if x.requires_grad]
         args, kwargs = tree_map_only(torch.Tensor, traced, cloned(inputs))
         found: list[Any] = []
+        weights = self._weights()
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(torch.set_grad_enabled(True))
             if following:
-                following.varying |= _storages((args, kwargs))
+                following.varying |= {x: n for n, x in enumerate(_storages((args, kwargs)), 1)}
                 stack.enter_context(following)
             output = self.twin(*args, **kwargs)
             _refuse_unknown(output, self._outputs)
@@ -218,7 +235,16 @@ class _Probe:
             roots = [x.sum() for x in found if x.requires_grad]
             if self._differentiates and roots:
                 torch.autograd.grad(roots, leaves, allow_unused=True)
+        if following:
+            following.effects = [following.varying.get(each) for each in _storages(found)]
+            for name, storages in self._weights().items():
+                if weights.get(name, storages) != storages or following.written & set(storages):
+                    following.effects.append((name, [*map(following.varying.get, storages)]))
         return found
+
+    def _weights(self) -> dict[str, list[Any]]:
+        named = *self.twin.named_parameters(), *self.twin.named_buffers()
+        return {name: _storages(x) for name, x in named}
 
     def changes(self, before: Snapshot, after: Snapshot, variables: set[Any]) -> list[Place]:
         """Export follows writes to buffers and parameters itself."""
@@ -304,7 +330,8 @@ def frozen_state(module: Any, inputs: Any, outputs: Selection, hooked: Any = Non
         kept = [
             place
             for place in written
-            if isinstance(place.value, torch.Tensor) and _storages(place.value) & first.varying
+            if isinstance(place.value, torch.Tensor)
+            and first.varying.keys() & _storages(place.value)
         ]
         unknown = []
         twice = after_call(second)
@@ -321,6 +348,9 @@ def frozen_state(module: Any, inputs: Any, outputs: Selection, hooked: Any = Non
             # A draw that no stand-in caught, as in a library's code.
             if drawn := moved(twice):
                 return Findings(_DRAWS.format(drawn[0]))
+        if written and first.effects != second.effects:
+            flags = [place for place in written if isinstance(place.value, bool | int)]
+            return Findings(_FIRST.format((flags or written)[0].name))
     except _Read as error:
         return Findings(_cause(error.args[0]))
     except Exception:

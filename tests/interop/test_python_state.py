@@ -173,6 +173,28 @@ def test_state_that_a_later_call_reads_is_refused(run, name):
     assert (CALLS, Shared.calls, in_default.__defaults__) == (0, 0, ([],))
 
 
+@pytest.mark.parametrize(
+    "initialize",
+    [
+        lambda gain, x: gain.data.copy_(x.std(0)),
+        lambda gain, x: setattr(gain, "data", x.std(0)),
+        lambda gain, x: gain.data.fill_(2),
+    ],
+)
+def test_work_that_only_the_first_call_does_is_refused_until_it_is_done(initialize):
+    def run(self, x):
+        if not self.is_ready:
+            initialize(self.gain, x)
+            self.is_ready = True
+        return x * self.gain
+
+    module = Fn(run, is_ready=False, gain=nn.Parameter(X[0].clone()))
+    with pytest.raises(ArgumentError, match=r"self\.is_ready, .* Call the model once"):
+        bring(module)
+    module(X)
+    assert error(bring(module)(X * 3), module(X * 3)) == 0
+
+
 def test_a_remembered_length_is_refused_if_lengths_may_vary():
     def longest_yet(self, x):
         self.calls = max(self.calls, x.shape[0])
