@@ -25,6 +25,8 @@ for requirement in requirements:
 END
 pip install --quiet --no-compile -r "$scratch/lowest.txt" -e . hypothesis mpmath pytest pytest-xdist
 
+# Old releases bring along an anyio whose pytest plugin, which we do not use, warns.
+export PYTEST_ADDOPTS="-p no:anyio"
 if (($#)); then
     pytest "$@"
     exit
