@@ -66,13 +66,18 @@ def load_metadata(path: FilePath) -> dict[str, str]:
     return read(path, lambda contents: contents.metadata())
 
 
-def read(path: FilePath, use: Callable[[Contents], Result]) -> Result:
-    """Calls `use` with what `path` holds. If a save takes that away, it starts again."""
-    located = sharded.located(expanded(path))
+def read(path: FilePath, use: Callable[[Contents], Result], *, is_single: bool = False) -> Result:
+    """Calls `use` with what `path` holds. If a save takes that away, it starts again.
+
+    With `is_single`, it is one safetensors file whatever its name.
+    """
+    located = expanded(path) if is_single else sharded.located(expanded(path))
     for _ in range(_MOST_ATTEMPTS):
         with located.open("rb") as file, ExitStack() as stack:
             try:
-                return use(_contents(located, file, stack))
+                return use(
+                    single.File(located, file) if is_single else _contents(located, file, stack)
+                )
             except (OSError, FileFormatError):
                 if is_at(file, located):
                     raise

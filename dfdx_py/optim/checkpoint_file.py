@@ -37,7 +37,7 @@ def write(path: Path, content: Content) -> None:
 
 def read(path: Path) -> tuple[dict[str, Any], str]:
     """The state, with its "settings", "random" and "parts", and its checksum."""
-    return files.read(path, lambda contents: _unpacked(path, contents))
+    return files.read(path, lambda contents: _unpacked(path, contents), is_single=True)
 
 
 def _unpacked(path: Path, contents: Contents) -> tuple[dict[str, Any], str]:
@@ -64,8 +64,10 @@ def _unpacked(path: Path, contents: Contents) -> tuple[dict[str, Any], str]:
 
 def stored_checksum(path: Path) -> str | None:
     """What the file's header says, or None if it is no checkpoint."""
+    if not path.is_file():
+        return None
     try:
-        return files.load_metadata(path).get(_CHECKSUM_KEY) if path.is_file() else None
+        return files.read(path, lambda file: file.metadata().get(_CHECKSUM_KEY), is_single=True)
     except FileFormatError:
         return None
 

@@ -163,6 +163,12 @@ def test_a_data_set_in_the_home_folder(home):
     assert data.load("~/set.npz").classes == 2
 
 
+def test_a_checkpoint_may_be_named_like_an_index(tmp_path):
+    for _ in range(2):
+        save_checkpoint(tmp_path / "run.index.json")
+    assert [path.name for path in files(tmp_path)] == ["run.index.json"]
+
+
 def test_an_optimizers_numbers_and_tensors_come_from_one_save(tmp_path, monkeypatch):
     weight = nn.Parameter(dx.ones(1, device=dx.device("numpy")))
     saver, loader = optim.Adam([weight]), optim.Adam([weight])
