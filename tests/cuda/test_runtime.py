@@ -30,6 +30,7 @@ from dfdx_py.kernels.cuda.context import Context, Launch
 from dfdx_py.nn import functional as F
 from scripts.gpu_sample import launch_everything
 from tests.support.exact import check_exact
+from tests.io.foreign import Producer
 from tests.support.finalizers import python_calls_while_freeing
 
 MIB = 1 << 20
@@ -134,7 +135,7 @@ def test_the_threads_own_context_is_restored(device, simulator, other):
             x = dx.array(np.ones((3, 3)), device=gpu)
             for action in (
                 lambda x=x: (x @ x + x).tolist(),
-                lambda x=x: dx.from_dlpack(x.traced() + 1).__dlpack__(),
+                lambda x=x: dx.from_dlpack(Producer(x)).tolist(),
                 lambda gpu=gpu: cublas._Handle(gpu.context, cublas.library()),
                 gpu.empty_cache,
                 gpu.synchronize,
