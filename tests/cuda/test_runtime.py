@@ -29,8 +29,8 @@ from dfdx_py.kernels.cuda import (
 from dfdx_py.kernels.cuda.context import Context, Launch
 from dfdx_py.nn import functional as F
 from scripts.gpu_sample import launch_everything
-from tests.support.exact import check_exact
 from tests.io.foreign import Producer
+from tests.support.exact import check_exact
 from tests.support.finalizers import python_calls_while_freeing
 
 MIB = 1 << 20
