@@ -71,12 +71,14 @@ def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imp
     variables = dict(tree.variables(model))
     # Export gives a tied weight an input for each name, and a write must reach them all.
     weights: dict[int, tuple[Weight, Slot]] = {}
+    given: list[Slot] = []
     slots, inputs, fakes = list[Any](), list[Value](), list[Any]()
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
         if spec.kind is InputKind.USER_INPUT:
             inputs.append(translator.new_value())
             fakes.append(node.meta.get("val"))
-            slots.append(Slot(inputs[-1]))
+            given.append(Slot(inputs[-1]))
+            slots.append(given[-1])
         elif spec.kind is InputKind.CONSTANT_TENSOR:
             if schemas.is_written(node):
                 raise ArgumentError(
@@ -98,16 +100,17 @@ def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imp
     results = translator.graph(exported.graph_module, slots)
     translator.calls = ()
     results = translator.read(results)
+    written = tuple((i, translator.read(slot)) for i, slot in enumerate(given) if slot.writes)
     translator.assign({weight: slot for weight, slot in weights.values() if slot.writes})
     output = substituted(capture.output, lambda x: results[x.number] if isinstance(x, Value) else x)
-    steps = translator.rules.forward_steps(values_in(output))
+    steps = translator.rules.forward_steps(values_in((output, written)))
     _refuse_unsupported(type(module).__name__, steps, translator.unsupported)
 
     parameters = parameters_of(module)
     named = dict(zip(named_leaves(parameters, args, kwargs), fakes, strict=True))
     constants = (each for step in steps for each in translator.constants.get(step.result, ()))
     return Program(
-        body=nested(steps, inputs, values_in(output)),
+        body=nested(steps, inputs, values_in((output, written))),
         signature=signature_of(parameters, named, exported, capture.dtype),
         output=output,
         modes={path: each.training for path, each in module.named_modules()},
@@ -115,6 +118,7 @@ def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imp
         is_random=any(step.result in translator.random for step in steps),
         constants=list(dict.fromkeys(constants)),
         refusal=capture.refusal,
+        written_inputs=written,
     )
 
 

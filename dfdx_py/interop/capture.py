@@ -17,7 +17,7 @@ from dfdx_py.interop.gradients import Custom, hidden_gradient
 from dfdx_py.interop.outputs import Selection, plain, selected
 from dfdx_py.interop.program import Value
 from dfdx_py.interop.snapshots import Snapshot
-from dfdx_py.interop.tracking import Labelling, wide_sites
+from dfdx_py.interop.tracking import Labelling, probed
 from dfdx_py.interop.values import copied
 from dfdx_py.precision.wording import place
 
@@ -36,6 +36,8 @@ class Capture(NamedTuple):
     customs: list[Custom]
     refusal: str | None
     """Why no gradient of the model can be trusted."""
+    uses_data: bool
+    """Whether it uses a tensor's `.data`."""
 
 
 @contextmanager
@@ -90,12 +92,12 @@ def captured(
     `restore` puts back the Python state that copies share, such as globals.
     """
     dtype = main_dtype(module, (args, kwargs))
-    wide = wide_sites(module, args, kwargs) if dtype is torch.float32 else set()
+    probing = probed(module, (args, kwargs), dtype, restore)
     # Backward code that spoils the export must not cost the forward pass.
     for carries in (True, False):
         restore()
         twin, structure = copied(module, torch.clone), list[Any]()
-        labelling = Labelling(twin, wide, original, carries)
+        labelling = Labelling(twin, probing, original, carries)
         gradients = labelling.gradients
         twin._call_impl = functools.partial(
             _flat_call, twin._call_impl, labelling, outputs, structure
@@ -114,7 +116,7 @@ def captured(
                 f"{type(error).__name__}: {cause}.{advice}"
             ) from error
     refusal = gradients.refusal or hidden_gradient(original, (args, kwargs))
-    return Capture(exported, structure[-1], dtype, gradients.customs, refusal)
+    return Capture(exported, structure[-1], dtype, gradients.customs, refusal, gradients.uses_data)
 
 
 def _flat_call(

@@ -101,7 +101,9 @@ def check(model: Imported, args: Any, kwargs: Any, expected: list[Any], toleranc
     try:
         with undisturbed(), undone():
             for wanted, advice in zip(expected, (_FIRST_CALL, _SECOND_CALL), strict=False):
-                _compare(type(model).__name__, wanted, model(*args, **kwargs), tolerance, advice)
+                positional, named = cloned((args, kwargs))
+                output = model(*positional, **named)
+                _compare(type(model).__name__, wanted, output, tolerance, advice)
     finally:
         here.fixes_draws = False
 

@@ -20,6 +20,7 @@ import torch
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._library.utils import fill_defaults
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
@@ -35,6 +36,7 @@ REWRITE = "Write it as an autograd.Function whose backward uses only tensor ops.
 AFTERWARDS = "Remove the hook, and change the gradients that backward returns."
 _MODULE_HOOKS = "torch.utils.hooks", "torch.nn.modules._functions", "torch.nn.modules.module"
 _DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
+_CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16"
 _BUILT_IN = "aten", "prim", "prims", "profiler", "dfdx_py"
 
 
@@ -121,7 +123,7 @@ class Gradients:
         self.customs: list[Custom] = []
         self.refusal: str | None = None
         """Why no gradient of the model can be trusted."""
-        self.has_intervened = False
+        self.has_intervened = self.uses_data = False
         self._original, self._twin, self._path, self._carries = original, twin, path, carries
         self._variables: dict[int, Any] = {}
         self._replaced: dict[int, Any] = {}
@@ -299,7 +301,8 @@ class Gradients:
         elif (op := _library_op(function)) and not self._in_custom_op:
             with mode:
                 return self._library_call(op, function, args, kwargs)
-        with self._flag("_in_op"):
+        self.uses_data |= attribute == "data"
+        with self._flag("_in_op"), _keeping_nodes(function, args, kwargs):
             result = run(function, args, kwargs)
         if not attribute and torch.is_grad_enabled() and self._has_foreign_hooks():
             made = [x for x in tree_leaves(result) if _is_float(x) and id(x) not in self._variables]
@@ -394,6 +397,22 @@ _REGISTER_LATE = torch.Tensor.register_post_accumulate_grad_hook
 
 def _parts(schema: Any) -> list[Any]:
     return [*schema.arguments, *schema.returns]
+
+
+@contextmanager
+def _keeping_nodes(function: Any, args: Any, kwargs: Any) -> Iterator[None]:
+    """An op may return its argument itself, whose later uses export then takes from that op.
+
+    Under no_grad, that would cut their gradient.
+    """
+    name, mode = getattr(function, "__name__", ""), get_proxy_mode()
+    is_exempt = name in _CASTS or name.endswith("_") or torch.is_grad_enabled()
+    nodes = {} if is_exempt or mode is None else mode.tracer.tensor_tracker
+    tensors = filter(_is_float, () if is_exempt else tree_leaves((args, kwargs)))
+    before = [(x, nodes[x]) for x in tensors if x in nodes]
+    yield
+    for x, node in before:
+        nodes[x] = node
 
 
 def _summed_to(grad: Any, x: Any) -> Any:

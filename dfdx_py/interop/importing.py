@@ -102,6 +102,9 @@ def imported(
             if capture.customs and not program.refusal:
                 restore()
                 program.refusal = state.frozen_state(variant, (args, kwargs), outputs, module).cause
+            if capture.uses_data and not program.refusal:
+                restore()
+                program.refusal = state.overwritten_values(variant, (args, kwargs), outputs)
             for _, shorter in program.signature.shortened(args, kwargs) if findings.writes else ():
                 cause = state.remembered_lengths(variant, (args, kwargs), shorter, outputs, restore)
                 _refuse_state(module, cause)

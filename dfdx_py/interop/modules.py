@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from dfdx_py.dtypes import f32, f64
 from dfdx_py.errors import ArgumentError, DfdxError, NonFiniteError
 from dfdx_py.interop.aten.registry import TRANSLATIONS, here
@@ -24,11 +26,13 @@ from dfdx_py.interop.program import (
     Weight,
     substituted,
 )
+from dfdx_py.interop.values import TORCH_DTYPES, theirs
 from dfdx_py.nn import Module, tree
 from dfdx_py.precision.casting import Caster, Exact
 from dfdx_py.precision.formats import NATIVE
 from dfdx_py.precision.wording import place
 from dfdx_py.tensor.graph import modes, no_grad
+from dfdx_py.tensor.variable import Variable
 
 
 class Part(Module[Any, Any]):
@@ -58,7 +62,18 @@ class Imported(Part):
         run = _Run(parts, variables, program.is_uniform)
         inputs = program.signature.accepted(args, kwargs, self, run.is_cast_already)
         run.tape = Tape(_rule_gradients, [*inputs, *variables.values()])
+        given = program.signature.in_order(args, kwargs) if program.written_inputs else []
+        for number, _ in program.written_inputs:
+            if sum(x is given[number] for x in given) > 1:
+                raise ArgumentError(
+                    f"{type(self).__name__}: it writes to {[*program.signature.inputs][number]}, "
+                    "which is also given as another input. Give a copy there."
+                )
+            if isinstance(inputs[number], Variable):
+                inputs[number] = TRANSLATIONS["write.snapshot"](inputs[number])
         values = run.values_after(program.body, self, inputs)
+        for number, new in program.written_inputs:
+            _write_back(given[number], values[new])
         output = substituted(program.output, functools.partial(run.resolved, self, values))
         if program.refusal:
             return substituted(output, functools.partial(barred, reason=program.refusal))
@@ -85,6 +100,15 @@ class Imported(Part):
     def _written_constants(self) -> list[tuple[str, str, float]]:
         """For a precision report."""
         return self._program(dict(self.named_modules())).constants
+
+
+def _write_back(given: Any, new: Any) -> None:
+    """Into an input that can change, as a plain tensor of ours cannot."""
+    if isinstance(given, Variable):
+        TRANSLATIONS["write.assign"](given, new)
+    elif isinstance(given, torch.Tensor):
+        with torch.inference_mode(given.is_inference()):
+            given.detach().copy_(theirs(new.detach()))
 
 
 @functools.cache
@@ -124,8 +148,11 @@ class _Run:
                 # A reference ignores the cast to f32, but its narrow shadows must see it.
                 wide = f32 if self._is_exact else module.dtype.compute
                 return wide if widened else module.dtype
-            case Limit(sign):
-                return sign * module.dtype.max
+            case Limit(sign, name, power, offset):
+                # A reference keeps the model's floor, or no dtype could come near it.
+                is_floor = self._is_exact and name != "max"
+                info = torch.finfo(TORCH_DTYPES[f32 if is_floor else module.dtype])
+                return offset + sign * getattr(info, name) ** power
         return leaf
 
     def _casting(self, module: Part) -> AbstractContextManager[None]:
@@ -159,7 +186,10 @@ class _Run:
             return self.tape.keep(step.args[0], args[0])
         if step.op == "gradient.attach":
             return tuple(self.tape.attached(*args))
-        (hooked,), target = self.tape.attached(args[0], [args[1]], [args[1]]), step.args[1]
+        x, target = args[1], step.args[1]
+        if isinstance(x, Variable) and x.is_traced:  # The model may write to it.
+            x = TRANSLATIONS["write.snapshot"](x)
+        (hooked,) = self.tape.attached(args[0], [x], [x])
         if isinstance(target, Weight):
             self._hooked[target.name] = hooked
         elif step.op == "gradient.hook":

@@ -36,9 +36,12 @@ class OwnDType:
 
 @dataclass(frozen=True)
 class Limit:
-    """The largest finite value of the module's dtype, with a sign, as masks use it."""
+    """`offset + sign * finfo.name ** power` for the module's dtype, such as a mask's -max."""
 
     sign: float
+    name: str = "max"
+    power: float = 1
+    offset: float = 0
 
 
 @dataclass
@@ -112,6 +115,8 @@ class Program:
     """The path, the op and the value of each number that meets a tensor in that dtype."""
     refusal: str | None = None
     """Why no gradient may pass through it."""
+    written_inputs: tuple[tuple[int, Value], ...] = ()
+    """The number of each input that the model writes to, and what it holds at the end."""
 
     @property
     def weights(self) -> set[str]:

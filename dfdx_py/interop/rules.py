@@ -34,6 +34,7 @@ class Rules:
         self._rules = [Rule(custom.title, custom.fault) for custom in customs]
         self._inputs: dict[int, list[Any]] = {}
         self._hooks: list[tuple[Any, Rule]] = []
+        self._hooked_views: list[tuple[Slot, Rule]] = []
         self._first: Step | None = None
         """Where the backward code begins."""
         self._open = 0
@@ -53,6 +54,8 @@ class Rules:
             while slot.view and slot.view.is_same_tensor:
                 slot = slot.view.parent
             self._hooks.append((translator.read(slot), rule))
+            if slot.view:
+                self._hooked_views.append((slot, rule))
         elif kind == "begin":
             self._open, start = number, len(translator.steps)
             rule.upstream = [translator.emit("gradient.upstream") for _ in slots]
@@ -69,6 +72,9 @@ class Rules:
 
     def may_write(self, slot: Slot) -> bool:
         """Backward code may write only to the tensors that it made."""
+        for view, rule in self._hooked_views:
+            if view.base is slot.base and not self._first:
+                rule.fault = "it is on a view whose memory is written later. Write to a copy."
         value = self._first and self._translator.read(slot.base)
         if not self._first or (
             isinstance(value, Value) and value.number >= self._first.result.number

@@ -93,6 +93,11 @@ class Signature:
         self._never_one.update(symbols)
         self._passed.clear()
 
+    def in_order(self, args: Any, kwargs: Any) -> list[Any]:
+        """The arguments of an accepted call as they were given, in the program's order."""
+        given = named_leaves(self.parameters, args, kwargs)
+        return [given.get(name) for name in self.inputs]
+
     def accepted(self, args: Any, kwargs: Any, model: Module[Any, Any], casts: bool) -> list[Any]:
         """The inputs in the program's order. With `casts`, a float may have any dtype."""
         title = type(model).__name__

@@ -12,7 +12,7 @@ import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
@@ -21,6 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dfdx_py.interop.assembly import RUNNING_STATISTICS
 from dfdx_py.interop.capture import cloned
 from dfdx_py.interop.outputs import Selection, plain, selected
 from dfdx_py.interop.snapshots import GLOBAL_GENERATORS, Place, Snapshot, generator_of
@@ -379,6 +380,33 @@ def _replaceable(places: list[Place], snapshot: Snapshot) -> list[Place]:
         owners = [each for each in snapshot.places.values() if each.value is place.holder]
         found += _replaceable(owners, snapshot)
     return found
+
+
+def overwritten_values(module: Any, inputs: Any, outputs: Selection) -> str | None:
+    """Why PyTorch's gradient is not that of the forward pass: a write that autograd did not see."""
+    probe, changed = _Probe(module, outputs, module), []
+    named = probe.twin.named_buffers()
+    statistics = _storages([x for name, x in named if name.endswith(RUNNING_STATISTICS)])
+
+    def pack(x: Any) -> Any:
+        # An op saves its inputs themselves, but only the memory of its result.
+        is_result = x.grad_fn and x.grad_fn._sequence_nr() + 1 == torch.autograd._get_sequence_nr()
+        return x.detach() if is_result else x, x.detach().clone()
+
+    def unpack(saved: Any) -> Any:
+        x, was = saved
+        if not set(_storages(x)) <= set(statistics) and ((x != was) & (was == was)).any():
+            changed.append(tuple(x.shape))
+        return x
+
+    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        probe.results(inputs)
+    if not changed:
+        return None
+    return (
+        f"it writes through .data to a tensor of shape {changed[0]} that the backward pass reads. "
+        "Write to a clone, or before the tensor is used."
+    )
 
 
 def remembered_lengths(

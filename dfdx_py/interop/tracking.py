@@ -1,16 +1,19 @@
 """Following a PyTorch model's calls: which module makes each, and which casts are meant.
 
 In an f32 model, `x.float()` and `x.to(y.dtype)` look the same in the graph. A run of the model in
-f64 tells them apart: the places that still make f32 there ask for it on purpose.
+f64 tells them apart: the places that still make f32 there ask for it on purpose. The same run
+shows which numbers come from `torch.finfo(x.dtype)`.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
+import math
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -23,7 +26,14 @@ from dfdx_py.interop.gradients import Gradients
 from dfdx_py.interop.standins import recorded
 from dfdx_py.interop.values import copied
 
-LABEL, NO_GRAD = "dfdx_py", "dfdx_py.no_grad"
+LABEL, NO_GRAD, LIMITS = "dfdx_py", "dfdx_py.no_grad", "dfdx_py.limits"
+_FINFO = "eps", "tiny", "max"
+_OTHER_DTYPES = {
+    torch.float64: [torch.float32],
+    torch.float32: [torch.float64, torch.bfloat16],
+    torch.bfloat16: [torch.float16],
+    torch.float16: [torch.bfloat16],
+}
 _MOST_FRAMES = 8
 _MACHINERY = "torch.overrides", "torch._export", "torch.fx", "torch.utils", "dfdx_py.interop."
 
@@ -68,62 +78,97 @@ class _Following(TorchFunctionMode):  # type: ignore[misc]
 class Labelling(_Following):
     """During an export, marks each node with the calls in progress, and whether it is wide."""
 
-    def __init__(
-        self, module: Any, wide: Collection[tuple[Any, ...]], original: Any, carries: bool
-    ) -> None:
+    def __init__(self, module: Any, probing: Probing, original: Any, carries: bool) -> None:
         super().__init__(module)
         self.gradients = Gradients(original, module, lambda: self.calls[-1][0], carries)
-        self._wide = wide
+        self._probing, self._visits = probing, collections.Counter[Any]()
         self.last_path = ""
         """The module that made the last call, where a failed export stopped."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        label = tuple(self.calls[1:]), bool(self._wide) and self.site() in self._wide
+        wide, limits = self._probing.wide, []
+        label = tuple(self.calls[1:]), bool(wide) and self.site() in wide
+        if numbers := _floats(args, kwargs):
+            limits = self._probing.limits(site := self.site(), self._visits[site], numbers)
+            self._visits[site] += 1
         self.last_path = self.calls[-1][0]
         # Export records neither inference_mode nor the mode of a backward pass.
         no_grad = not torch.is_grad_enabled()
         if function is torch.autograd.grad:
             no_grad = not kwargs.get("create_graph")
-        with torch.fx.traceback.annotate({LABEL: label, NO_GRAD: no_grad}):
+        with torch.fx.traceback.annotate({LABEL: label, NO_GRAD: no_grad, LIMITS: limits}):
             args, kwargs = self.gradients.operands(function, args, kwargs or {})
             return self.gradients.call(recorded, function, args, kwargs, self)
 
 
-class _Probing(_Following):
-    def __init__(self, module: Any) -> None:
+class Probing(_Following):
+    """Follows a copy of the model in another dtype."""
+
+    def __init__(self, module: Any, own: Any, other: Any) -> None:
         super().__init__(module)
+        self._own, self._other = own, other
         self.wide: set[tuple[Any, ...]] = set()
+        """Where an f32 model computes in f32 whatever its dtype."""
+        self._numbers = collections.defaultdict[Any, list[list[float]]](list)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if numbers := _floats(args, kwargs):
+            self._numbers[self.site()].append(numbers)
         try:
             result = function(*args, **(kwargs or {}))
         except RuntimeError:  # Such as an f32 value meeting an f64 weight.
-            args, kwargs = tree_map_only(torch.Tensor, _doubled, (args, kwargs or {}))
+            convert = functools.partial(_converted, self._own, self._other)
+            args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs or {}))
             result = function(*args, **kwargs)
-        if any(getattr(x, "dtype", None) is torch.float32 for x in tree_leaves(result)):
+        dtypes = (getattr(x, "dtype", None) for x in tree_leaves(result))
+        if self._own is torch.float32 and torch.float32 in dtypes:
             self.wide.add(self.site())
         return result
 
+    def limits(self, site: Any, visit: int, numbers: list[float]) -> list[tuple[Any, ...]]:
+        """Each number of a call that comes from torch.finfo, with the fields of its Limit."""
+        visits = self._numbers.get(site, ())
+        if visit >= len(visits) or len(visits[visit]) != len(numbers):
+            return []
+        pairs = [(a, b) for a, b in zip(numbers, visits[visit], strict=True) if a != b]
+        found = []
+        for (a, b), name, power, offset in itertools.product(pairs, _FINFO, (1, 0.5), (0, 1, -1)):
+            own, other = (getattr(torch.finfo(x), name) ** power for x in (self._own, self._other))
+            scale = (a - offset) / own
+            if math.isclose(scale, (b - offset) / other, rel_tol=1e-9):
+                found.append((a, scale, name, power, offset))
+        return found
 
-def _doubled(x: Any) -> Any:
-    return x.to(torch.float64 if x.dtype is torch.float32 else x.dtype, copy=True)
+
+def _floats(args: Any, kwargs: Any) -> list[float]:
+    return [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, float)]
 
 
-def wide_sites(module: Any, args: Any, kwargs: Any) -> set[tuple[Any, ...]]:
-    """Where an f32 model computes in f32 whatever its dtype."""
-    twin, default = copied(module, _doubled), torch.get_default_dtype()
-    args, kwargs = tree_map_only(torch.Tensor, _doubled, (args, kwargs))
-    probing = _Probing(twin)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with probing.inside(""):  # Not in no_grad, where a hook cannot be added.
-            twin(*args, **kwargs)
-    except Exception as error:
+def _converted(own: Any, other: Any, x: Any) -> Any:
+    return x.to(other if x.dtype is own else x.dtype, copy=True)
+
+
+def probed(module: Any, inputs: Any, own: Any, restore: Callable[[], None]) -> Probing:
+    """A run in the first other dtype in which the model runs, or else the part of one."""
+    default, failed = torch.get_default_dtype(), []
+    for other in _OTHER_DTYPES[own]:
+        restore()
+        convert = functools.partial(_converted, own, other)
+        twin, (args, kwargs) = copied(module, convert), tree_map_only(torch.Tensor, convert, inputs)
+        probing = Probing(twin, own, other)
+        torch.set_default_dtype(other)
+        try:
+            with probing.inside(""):  # Not in no_grad, where a hook cannot be added.
+                twin(*args, **kwargs)
+            return probing
+        except Exception as error:
+            failed.append((probing, str(error)))
+        finally:
+            torch.set_default_dtype(default)
+    if own is torch.float32:
         warnings.warn(
-            f"from_torch: the model does not run in f64 ({error}), so casts to f32 beyond that "
-            "point are taken for casts to the model's own dtype.",
+            f"from_torch: the model runs in neither f64 nor bf16 ({failed[0][1]}), so casts to f32 "
+            "beyond that point are taken for casts to the model's own dtype.",
             stacklevel=2,
         )
-    finally:
-        torch.set_default_dtype(default)
-    return probing.wide
+    return failed[0][0]

@@ -15,7 +15,7 @@ from dfdx_py.interop.aliasing import Slot, View
 from dfdx_py.interop.gradients import Custom
 from dfdx_py.interop.program import Calls, Limit, OwnDType, Step, Value, Weight, substituted
 from dfdx_py.interop.rules import Rules
-from dfdx_py.interop.tracking import LABEL, NO_GRAD
+from dfdx_py.interop.tracking import LABEL, LIMITS, NO_GRAD
 from dfdx_py.interop.values import OUR_DTYPES
 
 CASTS = {"aten.to", "aten._to_copy", "aten.type_as"}
@@ -32,8 +32,8 @@ def label_of(node: Any) -> tuple[Calls, bool] | None:
     return label
 
 
-def _has(node: Any, flag: str) -> bool:
-    return bool(node.meta.get("custom", {}).get(flag))
+def _noted(node: Any, key: str) -> Any:
+    return node.meta.get("custom", {}).get(key, ())
 
 
 class Translator:
@@ -46,6 +46,7 @@ class Translator:
         self.random: set[Value] = set()
         self.float_dtypes = {own}
         self.calls: Calls = ()
+        self._limits: dict[float, Limit] = {}
         self._is_wide, self._traced, self._numbers = False, True, itertools.count()
 
     def new_value(self) -> Value:
@@ -78,11 +79,12 @@ class Translator:
 
         for node in nodes:
             self.calls, self._is_wide = label_of(node) or (self.calls, False)
+            self._limits = {number: Limit(*fields) for number, *fields in _noted(node, LIMITS)}
             if node.op == "get_attr":
                 slots[node] = getattr(module, node.target)
             elif node.op == "call_function":
                 before = self._traced
-                self._traced &= not (schemas.is_op(node.target) and _has(node, NO_GRAD))
+                self._traced &= not (schemas.is_op(node.target) and _noted(node, NO_GRAD))
                 slots[node], self._traced = self._call(node, slot_of), before
         return substituted(module.graph.output_node().args[0], slot_of)
 
@@ -113,6 +115,8 @@ class Translator:
     def _literal(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return self._dtype(value)
+        if isinstance(value, float) and value in self._limits:
+            return self._limits[value]
         is_limit = isinstance(value, float) and abs(value) == torch.finfo(self.own).max
         return Limit(math.copysign(1, value)) if is_limit and not self._is_wide else value
 

@@ -153,11 +153,15 @@ def test_regions_without_gradients():
         h = self.layer(x)
         with torch.no_grad():
             scale = h.to(torch.float64).contiguous().abs().max()
+            scale = scale + nn.functional.mse_loss(h, x) + h.flatten(1)
         with torch.inference_mode():
             shift = h.exp()
         self.layer.requires_grad_(False)
         frozen = self.layer(h)
         self.layer.requires_grad_(True)
+        binary = self.layer(x).relu()
+        binary.data = binary.data.sign()
+        h = h * binary.exp()
         return {"a": h / scale, "b": h + shift, "c": frozen * self.layer(x), "d": h * h.data}
 
     assert_agree_in_f64(Fn(run, layer=layer()), X)
@@ -222,6 +226,18 @@ def on_grad_fn(self, x):
     return h
 
 
+def rounded_after_use(self, x):
+    y = self.layer(x).exp()
+    y.data.round_()
+    return y
+
+
+def on_a_written_view(self, x):
+    row = self.layer(x)[0]
+    row.register_hook(torch.neg)
+    return row.mul_(2)
+
+
 def applying(backward):
     apply = function(lambda ctx, x: ctx.save_for_backward(x) or x * 1, backward)
     return lambda self, x: apply(self.layer(x))
@@ -252,6 +268,8 @@ class Flipping(nn.Parameter):
         (applying(lambda _, g: torch.from_numpy(g.numpy())), None, r"Custom\.backward in 0"),
         (applying(lambda _, g: torch.special.bessel_j0(g)), None, "bessel_j0.* no translation"),
         (applying(lambda c, g: c.saved_tensors[0].mul_(g)), None, "writes to a tensor"),
+        (rounded_after_use, None, r"writes through \.data to a tensor of shape \(4, 3\)"),
+        (on_a_written_view, None, "hook in 0, but it is on a view"),
         (packed, None, "saved_tensors_hooks in 0"),
         (on_grad_fn, None, "grad_fn hook .* in 0"),
         (plainly, lambda m: m.layer.register_backward_hook(lambda *_: None), r"in 0\.layer"),

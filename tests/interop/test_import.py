@@ -344,6 +344,47 @@ def test_rotary_frequencies_and_mask_limits_follow_the_author():
     assert found == [[pytest.approx(math.cos(900.3), abs=1e-3), -65504]]
 
 
+def floors(x):
+    info = torch.finfo(x.dtype)
+    fixed = torch.finfo(torch.float32).eps
+    least = torch.tensor(info.tiny, dtype=x.dtype)
+    return x.clamp(info.eps, 1 - info.eps), x + info.eps**0.5, x.maximum(least), x.clamp_min(fixed)
+
+
+@pytest.mark.parametrize("captured", [torch.float32, torch.float64, torch.bfloat16])
+def test_numbers_from_finfo_follow_the_dtype(captured):
+    x = torch.tensor([0.0, 1.0])
+    model = interop.from_torch(fn(floors), x.to(captured))
+    for mine, theirs in ((f16, torch.float16), (f64, torch.float64)):
+        found, expected = model.to(mine)(x.to(theirs)), floors(x.to(theirs))
+        assert [y.tolist() for y in found] == [y.tolist() for y in expected]
+
+
+def test_a_write_to_an_input_reaches_a_tensor_that_can_change():
+    def accumulating(x, total):
+        total[1:] += x[1:]
+        return total * x
+
+    x, total = torch.ones(3), torch.zeros(3)
+    model, buffer = interop.from_torch(fn(accumulating), x, total), dx.nn.Buffer(dx.zeros(3))
+    for _ in range(2):
+        model(x, total)
+        model(traced := dx.ones(3).traced(), buffer).sum().backward()[traced]
+    assert total.tolist() == buffer.tolist() == [0, 2, 2]
+    with pytest.raises(ArgumentError, match="also given as another input"):
+        model(x, x)
+
+
+def test_meant_casts_are_found_in_a_model_that_does_not_run_in_f64():
+    def run(self, x):
+        assert x.dtype is not torch.float64
+        return self.norm(x)
+
+    x = normal(4, 8) * 1000
+    output = interop.from_torch(Fn(run, norm=WideNorm()), x).to(f16)(x.half())
+    assert error(output, F.rms_norm(x.double(), (8,), eps=0)) < f16.eps
+
+
 def test_a_half_model_comes_in_as_it_is():
     with torch.inference_mode():
         module, x = nn.Sequential(nn.Linear(8, 8), WideNorm()).bfloat16(), normal(4, 8).bfloat16()
