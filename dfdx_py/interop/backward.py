@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
+from weakref import ref
 
 from dfdx_py.errors import GradientError
 from dfdx_py.interop.program import Rule
@@ -28,8 +29,8 @@ def _recorded(inputs: Sequence[Tensor], outputs: Sequence[Tensor], rule: Any) ->
     results = record_many("custom gradient", outputs[0].device, arrays, list(inputs), rule)
     if caster := current_caster():  # What the author cast wide stays so.
         for y, result in zip(outputs, results, strict=True):
-            if id(y) in caster._kept_wide:
-                caster._kept_wide[id(result)] = result
+            if caster._is_kept(y):
+                caster._kept_wide[id(result)] = ref(result)
     return results
 
 

@@ -64,7 +64,11 @@ def preserved(module: Any) -> Iterator[Callable[[], None]]:
 
 def cloned(value: Any) -> Any:
     """Inputs that a model may write to, no two of them the same object."""
-    return tree_map_only(torch.Tensor, lambda x: x.detach().clone(), value)
+
+    def clone(x: Any) -> Any:  # One that requires a gradient takes hooks, and must be no leaf.
+        return (x.detach().requires_grad_() if x.requires_grad else x).clone()
+
+    return tree_map_only(torch.Tensor, clone, value)
 
 
 def main_dtype(module: Any, inputs: Any) -> Any:
@@ -115,6 +119,11 @@ def captured(
                 f"from_torch: torch.export cannot capture this {type(module).__name__}{where}: "
                 f"{type(error).__name__}: {cause}.{advice}"
             ) from error
+    if any("_increment_nesting" in str(node.target) for node in exported.graph.nodes):
+        raise ArgumentError(
+            f"from_torch: this {type(module).__name__} uses a transform of torch.func, such as "
+            "vmap, which is not imported. Write it with a batch axis."
+        )
     refusal = gradients.refusal or hidden_gradient(original, (args, kwargs))
     return Capture(exported, structure[-1], dtype, gradients.customs, refusal, gradients.uses_data)
 

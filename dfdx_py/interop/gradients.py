@@ -79,9 +79,8 @@ class _Context(FunctionCtx):  # type: ignore[misc]
         self.needs_input_grad = tuple(map(_is_float, args))
         self.name = lambda: f"{name}Backward"
         self._dfdx_hooks: Any = collections.OrderedDict(), collections.OrderedDict()
-        self.register_prehook, self.register_hook = (
-            functools.partial(_added, hooks) for hooks in self._dfdx_hooks
-        )
+        self.register_prehook = functools.partial(_added, self._dfdx_hooks[0])
+        self.register_hook = functools.partial(_added, self._dfdx_hooks[1])
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from dfdx_py.dtypes import f16
 from dfdx_py.errors import ArgumentError, DfdxError
-from dfdx_py.interop.capture import cloned, isolated
+from dfdx_py.interop.capture import cloned, isolated, preserved
 from dfdx_py.interop.importing import imported, in_torch
 from dfdx_py.interop.modules import Imported
 from dfdx_py.interop.outputs import Selection, plain, selected
@@ -117,7 +117,8 @@ class Port:
         batches = [labelled(Batch(*a, **k), y) for (a, k), y in zip(inputs, labels, strict=True)]
         options = metric, tolerance, progress, self._run, self._proof_length
         try:
-            return searched(self.model, batches, dtype, *options)
+            with preserved(self._module):
+                return searched(self.model, batches, dtype, *options)
         finally:
             self._weights.clear()
 

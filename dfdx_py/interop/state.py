@@ -216,8 +216,8 @@ class _Probe:
     def results(self, inputs: Any, following: _Following | None = None) -> list[Any]:
         def traced(x: Any) -> Any:
             if x.is_floating_point() and self._differentiates:
-                leaves.append(x.requires_grad_())
-                return x.clone()
+                leaves.append(x.detach().requires_grad_())
+                return leaves[-1].clone()
             return x
 
         leaves = [x for x in self.twin.parameters() if x.requires_grad]
@@ -226,7 +226,6 @@ class _Probe:
         weights = self._weights()
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(torch.set_grad_enabled(True))
             if following:
                 following.varying |= {x: n for n, x in enumerate(_storages((args, kwargs)), 1)}
                 stack.enter_context(following)

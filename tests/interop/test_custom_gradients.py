@@ -148,6 +148,16 @@ def test_hooks_on_the_root_and_on_all_modules():
     assert error(gradient(model), expected) < 1e-12
 
 
+def test_a_hook_on_an_input():
+    def run(x):
+        x.register_hook(lambda grad: grad + 1)
+        x.register_hook(lambda grad: grad * 3)
+        return x.sin()
+
+    model = imported(fn(run), Batch(X.clone().requires_grad_()), device=NUMPY)
+    assert error(gradient(model), (X.cos() + 1) * 3) < 1e-12
+
+
 def test_regions_without_gradients():
     def run(self, x):
         h = self.layer(x)
