@@ -149,6 +149,7 @@ def _exported(twin: Any, args: Any, kwargs: Any, dynamic: Any) -> Any:
         # `state` has found that those do no harm.
         warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
         warnings.filterwarnings("ignore", "Full backward hook is firing")
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
         return torch.export.export(
             twin, *cloned((args, kwargs)), dynamic_shapes=dynamic, strict=False
         )
