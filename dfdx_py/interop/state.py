@@ -73,6 +73,12 @@ class _Unknown:
         vars(self).update(_place=place, _real=real, _name=name, _unit=unit)
         vars(self)["_thread"] = threading.get_ident()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For isinstance. To pass for a tensor would mislead PyTorch's C++."""
+        kind = type(self._place.value)
+        return kind if kind in (int, float, str, list, tuple, dict, set) else _Unknown
+
     def _derived(self, *_: Any, **__: Any) -> _Unknown:
         return _Unknown(self._place)
 

@@ -77,7 +77,7 @@ def test_draws_that_repeat_are_refused():
 
 def attribute(self, x):
     self.calls += 1
-    return x * 2 if self.calls > 3 else x
+    return x * 2 if isinstance(self.calls, int) and self.calls > 3 else x
 
 
 def item(self, x):
