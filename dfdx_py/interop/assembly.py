@@ -25,7 +25,7 @@ from dfdx_py.interop.program import (
 )
 from dfdx_py.interop.signature import named_leaves, parameters_of, signature_of
 from dfdx_py.interop.translate import CASTS, Translator, label_of
-from dfdx_py.interop.values import OUR_DTYPES, ours
+from dfdx_py.interop.values import OUR_DTYPES, TORCH_DTYPES, ours
 from dfdx_py.kernels.traits import Device
 from dfdx_py.nn import Buffer, Parameter, tree
 from dfdx_py.precision.wording import place
@@ -69,6 +69,8 @@ def program_of(capture: Capture, module: Any, args: Any, kwargs: Any, model: Imp
     exported, translator = capture.exported, Translator(capture.dtype, capture.customs)
     placeholders = [node for node in exported.graph.nodes if node.op == "placeholder"]
     variables = dict(tree.variables(model))
+    parts: dict[str, Any] = dict(model.named_modules())
+    translator.module_dtypes = {path: TORCH_DTYPES[part.dtype] for path, part in parts.items()}
     # Export gives a tied weight an input for each name, and a write must reach them all.
     weights: dict[int, tuple[Weight, Slot]] = {}
     given: list[Slot] = []

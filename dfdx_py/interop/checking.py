@@ -53,11 +53,27 @@ class _FixedDraws(TorchDispatchMode):  # type: ignore[misc]
         return (args[0].clone(), result[1]) if name == "native_dropout" else result
 
 
-class _Unfused(TorchFunctionMode):  # type: ignore[misc]
-    """Any mode turns off nn.Transformer's fast path, which zeroes padding, unlike a capture."""
+class _Canonical(TorchFunctionMode):  # type: ignore[misc]
+    """Settles ties as we do, by position, where PyTorch leaves their order open.
+
+    Like any mode, it turns off nn.Transformer's fast path, which zeroes padding, unlike a capture.
+    """
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk):
+            return _stable_topk(*args, **(kwargs or {})) if result[0].ndim else result
+        if function in (torch.sort, torch.Tensor.sort, torch.argsort, torch.Tensor.argsort):
+            named = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
+            return function(*args[:1], **named | {"stable": True})
+        return result
+
+
+def _stable_topk(
+    input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **_: Any
+) -> Any:
+    ranked = torch.sort(input, dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([x.narrow(dim, 0, k).contiguous() for x in ranked])
 
 
 class Original:
@@ -73,7 +89,7 @@ class Original:
         for _ in range(calls):
             positional, named = cloned((args, kwargs))
             try:
-                with _Unfused(), _FixedDraws() if self._fixes_draws else nullcontext():
+                with _Canonical(), _FixedDraws() if self._fixes_draws else nullcontext():
                     output = twin(*positional, **named)
             except Exception as error:
                 raise ArgumentError(
@@ -89,7 +105,9 @@ class Original:
 
 
 def tolerance_for(exported: Any) -> float:
-    floats = [x for x in schemas.fakes(list(exported.graph.nodes)) if x.is_floating_point()]
+    # The ops under no_grad are in graphs of their own.
+    nodes = [node for each in exported.graph_module.modules() for node in each.graph.nodes]
+    floats = [x for x in schemas.fakes(nodes) if x.is_floating_point()]
     return _TOLERANCES[min((x.dtype.itemsize for x in floats), default=8)]
 
 

@@ -15,7 +15,7 @@ from dfdx_py.interop.capture import captured, isolated, main_dtype, preserved
 from dfdx_py.interop.modules import Imported
 from dfdx_py.interop.outputs import Selection
 from dfdx_py.interop.signature import named_leaves, parameters_of
-from dfdx_py.interop.values import checked_module, copied, theirs
+from dfdx_py.interop.values import checked_module, checked_tensor, copied, theirs
 from dfdx_py.kernels.traits import Device
 from dfdx_py.nn import Module
 from dfdx_py.precision.batch import Batch
@@ -65,6 +65,8 @@ def in_torch(op: str, module: Any, batch: Batch) -> tuple[Any, Any]:
             f"{', '.join(parameters.parameters) or 'none'}: {error}."
         ) from None
     for name, x in given.items():
+        if isinstance(x, torch.Tensor):
+            checked_tensor(x, f"{op}: {name}")
         if not isinstance(x, torch.Tensor | bool | int | float | str | None):
             raise DTypeError(
                 f"{op}: {name} is a {type(x).__name__}. Inputs are tensors, numbers, strings and "

@@ -88,6 +88,8 @@ def is_view(node: Any) -> bool:
     results, sources = fakes(node), fakes(node.args[:1])
     if not (results and sources and isinstance(node.args[0], torch.fx.Node)):
         return False
+    if {results[0].layout, sources[0].layout} != {torch.strided}:
+        return False
     return bool(
         StorageWeakRef(results[0].untyped_storage()) == StorageWeakRef(sources[0].untyped_storage())
     )
@@ -121,7 +123,8 @@ def as_normalize(node: Any) -> list[Any] | None:
     if str(chain[-1].target) != "aten.linalg_vector_norm.default" or chain[-1].kwargs:
         return None
     x, order, dim, keepdim = arguments(chain[-1])[0]
-    return [x, order, dim, chain[2].args[1]] if x is node.args[0] and keepdim else None
+    fits = x is node.args[0] and keepdim and order > 0 and fakes(x)[0].ndim
+    return [x, order, dim, chain[2].args[1]] if fits else None
 
 
 def leads_to(node: Any, test: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dfdx_py.interop import schemas
+from dfdx_py.interop import promotion, schemas
 from dfdx_py.interop.aliasing import Slot, View
 from dfdx_py.interop.gradients import Custom
 from dfdx_py.interop.program import Calls, Limit, OwnDType, Step, Value, Weight, substituted
@@ -21,6 +21,7 @@ from dfdx_py.interop.values import OUR_DTYPES
 CASTS = {"aten.to", "aten._to_copy", "aten.type_as"}
 _IGNORED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "profiler.")
 _RESTRIDING = ("aten.detach_", "aten.t_", "aten.transpose_", "aten.squeeze_", "aten.unsqueeze_")
+_DENSE = {*OUR_DTYPES, torch.strided}
 _FIRST_ONLY = ("aten.adaptive_max_pool", "aten.embedding_bag")
 _WITH_STATISTICS = ("aten.batch_norm", "aten.instance_norm")
 _EPSILON_IS_WIDE = {f"aten.{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms")}
@@ -45,6 +46,10 @@ class Translator:
         self.constants: dict[Value, list[tuple[str, str, float]]] = {}
         self.random: set[Value] = set()
         self.float_dtypes = {own}
+        self.module_dtypes: dict[str, Any] = {}
+        """By path. A module with parameters in another dtype than the model's runs in theirs."""
+        self._wider: Any = None
+        """The dtype that PyTorch runs the present op in, if that is wider than its module's."""
         self.calls: Calls = ()
         self._limits: dict[float, Limit] = {}
         self._is_wide, self._traced, self._numbers = False, True, itertools.count()
@@ -58,9 +63,21 @@ class Translator:
 
     def _emit_traced(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
         """For the steps that only move values between a view and its base."""
-        result = self.emit(op, *args, **kwargs)
-        self.steps[-1].traced = True
+        before, self._traced = self._traced, True
+        result, self._traced = self.emit(op, *self._kept_wide(args), **kwargs), before
         return result
+
+    def _is_wider(self, dtype: Any) -> bool:
+        """Whether it is a wider float than that of the module now running."""
+        own = self.module_dtypes.get(self.calls[-1][0] if self.calls else "", self.own)
+        return dtype is not None and dtype.is_floating_point and dtype.itemsize > own.itemsize
+
+    def _kept_wide(self, operands: Any) -> Any:
+        def kept(x: Any) -> Any:
+            is_tensor = isinstance(x, Value | Weight)
+            return self.emit("cast.keep", x, self._dtype(self._wider)) if is_tensor else x
+
+        return substituted(operands, kept) if self._wider else operands
 
     def read(self, value: Any) -> Any:
         return substituted(value, lambda x: x.read(self._emit_traced) if isinstance(x, Slot) else x)
@@ -80,6 +97,8 @@ class Translator:
         for node in nodes:
             self.calls, self._is_wide = label_of(node) or (self.calls, False)
             self._limits = {number: Limit(*fields) for number, *fields in _noted(node, LIMITS)}
+            dtype = promotion.computed_in(node)
+            self._wider = dtype if self._is_wider(dtype) else None
             if node.op == "get_attr":
                 slots[node] = getattr(module, node.target)
             elif node.op == "call_function":
@@ -121,7 +140,7 @@ class Translator:
         return Limit(math.copysign(1, value)) if is_limit and not self._is_wide else value
 
     def _dtype(self, dtype: Any) -> Any:
-        if dtype is self.own:
+        if dtype is self.own and not self._is_wider(dtype):
             return OwnDType(widened=self._is_wide)
         return OwnDType(widened=True) if dtype is torch.float32 else OUR_DTYPES.get(dtype)
 
@@ -165,13 +184,22 @@ class Translator:
             key, args = "torch.normalize", substituted(normalized, slot_of)
         elif packet == "aten.rms_norm" and args[3] is None:
             args[3] = torch.finfo(torch.promote_types(results[0].dtype, torch.float32)).eps
+        elif packet == "aten.embedding_bag" and results[0].dtype is torch.float64:
+            kwargs["drops_rest"] = False
         elif schemas.is_factory(node) and "dtype" not in kwargs:
             dtype = results[0].dtype  # PyTorch's default dtype stands for the model's.
-            kwargs["dtype"] = OwnDType() if dtype.is_floating_point else self._dtype(dtype)
+            is_own = dtype.is_floating_point and not self._wider
+            kwargs["dtype"] = OwnDType() if is_own else self._dtype(dtype)
+        elif key in _WITH_STATISTICS:
+            self._move_statistics(key, args)
 
         values, options = self.read((args, kwargs))
-        result = self.emit(key or name, *values, **options)
+        is_plain = key == "aten.to" or not schemas.is_op(node.target)
+        operands = values if is_plain else self._promoted(node, values)
+        result = self.emit(key or name, *operands, **options)
         self._examine(node, name, key, bool(targets))
+        if not is_plain and promotion.is_mixed(node) and (targets or not self._wider):
+            result = self._as_in_torch(node, result)
         if packet in _RESTRIDING:
             return Slot(result, View(args[0], key or name, tuple(values[1:]), options))
         if targets:
@@ -185,6 +213,37 @@ class Translator:
             return Slot(result, view)
         return Slot(result)
 
+    def _promoted(self, node: Any, operands: list[Any]) -> Any:
+        """The operands, such that the op runs in the float dtype that PyTorch runs it in."""
+        is_comparison = [x.dtype for x in schemas.fakes(node)] == [torch.bool]
+        if (is_comparison and promotion.is_mixed(node)) or (
+            self._wider and promotion.makes_floats(node)
+        ):
+            dtype = self._dtype(promotion.computed_in(node))
+            return [
+                self.emit("cast.to", x, dtype) if isinstance(x, Value | Weight) else x
+                for x in operands
+            ]
+        return self._kept_wide(operands)
+
+    def _as_in_torch(self, node: Any, result: Value) -> Value:
+        """An f64 scalar does not widen an f32 tensor, and a write keeps its target's dtype."""
+        fake = node.meta.get("val")
+        if not (isinstance(fake, torch.Tensor) and fake.is_floating_point()):
+            return result
+        return self.emit("cast.to", result, self._dtype(fake.dtype))
+
+    def _move_statistics(self, key: str, args: list[Any]) -> None:
+        """Running statistics that are not whole buffers, such as slices, are updated by writes."""
+        x, _, _, *running, is_training, momentum, _ = args
+        if not is_training or all(isinstance(y, Weight | None) for y in self.read(running)):
+            return
+        operands = self.read([x, *running, momentum])
+        news = self.emit("write.statistics", *operands, key == "aten.instance_norm")
+        for number, slot in enumerate(running):
+            slot.write(self._emit_traced, self.emit("python.getitem", news, number), traced=False)
+        args[3:5] = None, None
+
     def _examine(self, node: Any, name: str, key: str | None, writes: bool) -> None:
         """Notes what the last step needs that we lack, and what else must be known of it."""
         step, touched = self.steps[-1], schemas.fakes([node, node.args])
@@ -196,7 +255,7 @@ class Translator:
         step.has_effect &= not self.rules.in_backward
         if key is None or not schemas.takes(key, step.args, step.kwargs):
             self.unsupported[step.result] = name.replace("higher_order.wrap_with_", "torch.")
-        elif odd := [x.dtype for x in touched if x.dtype not in OUR_DTYPES]:
+        elif odd := [kind for x in touched for kind in (x.dtype, x.layout) if kind not in _DENSE]:
             self.unsupported[step.result] = f"{name} on {odd[0]}"
         elif writes and (len(schemas.written(node)) > 1 or len(schemas.fakes(node)) != 1):
             self.unsupported[step.result] = f"{name}, which writes to its arguments"

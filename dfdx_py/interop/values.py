@@ -33,13 +33,17 @@ OUR_DTYPES: dict[Any, type[DType]] = {
 TORCH_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 
 
-def ours(x: Any, device: Device | None = None, role: str = "a tensor") -> Tensor:
-    """A copy of a PyTorch tensor, in the same dtype."""
+def checked_tensor(x: Any, role: str) -> None:
     if x.dtype not in OUR_DTYPES or x.layout is not torch.strided or x.is_meta or x.is_nested:
         raise DTypeError(
             f"{role} is {x.dtype}, {x.layout}, on {x.device}. dfdx_py takes dense tensors with "
             f"values, in {', '.join(map(repr, TORCH_DTYPES))}."
         )
+
+
+def ours(x: Any, device: Device | None = None, role: str = "a tensor") -> Tensor:
+    """A copy of a PyTorch tensor, in the same dtype."""
+    checked_tensor(x, role)
     host = x.detach().cpu()
     is_brain = x.dtype is torch.bfloat16  # PyTorch does not give it to numpy.
     with observed_by(()):

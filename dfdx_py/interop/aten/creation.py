@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import dfdx_py as dx
 from dfdx_py.dtypes import DType
-from dfdx_py.interop.aten.registry import Translation, aten, here, observable, table, whole
+from dfdx_py.interop.aten.registry import Translation, aten, here, observable, table, whole, wrapped
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 
@@ -18,7 +21,7 @@ Shape = Sequence[int]
 
 
 def _full(size: Shape, value: Any, *, dtype: type[DType]) -> Tensor:
-    value = value if dtype.is_float else bool(value) if dtype is dx.bool else int(value)
+    value = bool(value) if dtype is dx.bool else wrapped(value, dtype)
     return dx.full(size, value, dtype=dtype, device=here.device)
 
 
@@ -80,13 +83,32 @@ def _alpha_dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x
 
 
+@aten("arange")
+def _arange(*span: float, dtype: type[DType]) -> Tensor:
+    if dtype.is_float or all(isinstance(n, int) for n in span):
+        return dx.arange(*span, dtype=dtype, device=here.device)
+    # PyTorch truncates the start and the step, not the results. For i64 it does so before counting.
+    start, stop, step = (0, *span, 1) if len(span) == 1 else (*span, 1)[:3]
+    if dtype is dx.i64:
+        start, stop, step = int(start), int(stop), int(step)
+    steps = dx.arange(math.ceil((stop - start) / step), device=here.device)
+    return (int(start) + int(step) * steps).to(dtype)
+
+
+@aten("linspace.default")
+def _linspace(start: float, stop: float, count: int, *, dtype: Any) -> Tensor:
+    if dtype.is_float:
+        return dx.linspace(start, stop, count, dtype=dtype, device=here.device)
+    # Where a value falls just short of an integer depends on this order of operations.
+    start, stop, taken = wrapped(start, dtype), wrapped(stop, dtype), np.arange(count)
+    step = (stop - start) / max(count - 1, 1)
+    values = np.where(taken < max(count // 2, 1), start + step * taken, stop - step * taken[::-1])
+    return dx.array(values, device=here.device).to(dtype)
+
+
 table(
     {
         "scalar_tensor": lambda value, *, dtype: _full((), value, dtype=dtype),
-        "arange": lambda *span, dtype: dx.arange(*span, dtype=dtype, device=here.device),
-        "linspace.default": lambda *span, dtype: dx.linspace(
-            *span, dtype=dtype, device=here.device
-        ),
         "eye": lambda *size, dtype: dx.eye(*size, dtype=dtype, device=here.device),
         "bernoulli": whole("bernoulli", _bernoulli),
         "uniform": whole("uniform", lambda x, a, b: a + (b - a) * _uniform(x.shape, dtype=x.dtype)),

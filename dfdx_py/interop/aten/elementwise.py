@@ -8,14 +8,17 @@ from typing import Any
 import dfdx_py as dx
 from dfdx_py.interop.aten.registry import (
     Translation,
+    adapt,
     aten,
     fused,
+    like,
+    on_floats,
     promoting,
     table,
     whole,
 )
 from dfdx_py.nn import functional as F
-from dfdx_py.tensor import Tensor
+from dfdx_py.tensor import Tensor, nesting
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -30,12 +33,20 @@ def _scaled_sum(plain: Translation) -> Translation:
     return lambda x, y, alpha=1: exact(x, y) if alpha == 1 else scaled(x, y, alpha)
 
 
+def _except_masks(function: Translation) -> Translation:
+    """For a function that leaves 0 and 1 as they are."""
+    return lambda x, *args: x if x.dtype is dx.bool else function(x, *args)
+
+
 def _sign(x: Tensor) -> Tensor:
     return dx.sign(x) if x.dtype.is_float else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _fmod(x: Tensor, y: Any) -> Any:
-    return _sign(x) * (abs(x) % abs(y))
+    if x.dtype.is_float:  # Not by abs(x), whose slope at 0 is 0.
+        return dx.where(x < 0, -(-x % abs(y)), x % abs(y))
+    rest = x % y
+    return dx.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 
 
 def _truncated(x: Tensor, y: Any) -> Tensor:
@@ -43,11 +54,50 @@ def _truncated(x: Tensor, y: Any) -> Tensor:
 
 
 def _power(x: Any, y: Any) -> Any:
-    if isinstance(x, Tensor) and not x.dtype.is_float and type(y) is int and y >= 0:
-        return math.prod([x] * y, start=dx.ones_like(x))
-    return dx.pow(x, y)
+    tensor = x if isinstance(x, Tensor) else y
+    if tensor.dtype.is_float:
+        return dx.pow(x, y)
+    x, y = (z if isinstance(z, Tensor) else dx.full_like(tensor, z) for z in (x, y))
+    # By squaring, which wraps as PyTorch does. Of a negative power only that of 1 or -1 is left.
+    result, left = dx.where((y < 0) & (abs(x) != 1), 0, dx.ones_like(x)), dx.where(y < 0, y % 2, y)
+    while (left > 0).any():
+        result, x, left = dx.where(left % 2 == 1, result * x, result), x * x, left // 2
+    return result
 
 
+def _lerp(start: Tensor, end: Tensor, weight: Any) -> Any:
+    """From the nearer end, so that a weight of 1 gives `end` however large `start` is."""
+    span = end - start
+    if isinstance(weight, Tensor):
+        return dx.where(abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
+    return start + weight * span if abs(weight) < 0.5 else end - (1 - weight) * span
+
+
+def _xlogy(x: Any, y: Any) -> Any:
+    """0 where x is 0, unless y is NaN. The slope in x is log(y) there too, if that is finite."""
+    y = y if isinstance(y, Tensor) else dx.full_like(x, y)
+    return x * dx.log(dx.where(((y <= 0) | (y == math.inf)) & (x == 0), 1, y))
+
+
+def _rounded(x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)  # Exact, unlike its reciprocal.
+    return dx.round(x * scale) / scale if decimals >= 0 else dx.round(x / scale) * scale
+
+
+def _scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return scale * dx.where(x > 0, x, alpha * dx.expm1(x.clip(None, 0) * input_scale))
+
+
+def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
+    return F.hardtanh(x, low, high) if x.dtype.is_float else x.clip(like(x, low), like(x, high))
+
+
+def _added_product(x: Tensor, a: Tensor, b: Tensor, value: float) -> Tensor:
+    return x + value * a * b
+
+
+_addcmul = _composed("addcmul", _added_product, floating=False)
+_elu_in_full = whole("elu", _scaled_elu)
 _add, _subtract = _scaled_sum(dx.add), _scaled_sum(dx.subtract)
 _DIVISIONS = {
     None: promoting(dx.divide, floating=True),
@@ -81,25 +131,27 @@ table(
         "neg negative": dx.negative,
         "abs absolute": dx.abs,
         "sign sgn": _sign,
-        "square": dx.square,
+        "square": lambda x: dx.square(x.to(dx.i64) if x.dtype is dx.bool else x),
         "floor": dx.floor,
         "ceil": dx.ceil,
         "trunc fix": dx.trunc,
         "round.default": dx.round,
-        "round.decimals": whole("round", lambda x, decimals: _rounded(x, 10.0**decimals)),
+        "round.decimals": whole("round", _rounded),
         "frac": whole("frac", lambda x: x - dx.trunc(x)),
         "nan_to_num": lambda x, nan, high, low: dx.nan_to_num(x, nan or 0.0, high, low),
         "exp2 special_exp2": _composed("exp2", lambda x: 2.0**x),
-        "special_expit": dx.sigmoid,
+        "special_expit": promoting(dx.sigmoid, floating=True),
         "special_ndtr": _composed("ndtr", lambda x: dx.erfc(x * -math.sqrt(0.5)) / 2),
         "deg2rad": _composed("deg2rad", lambda x: x * (math.pi / 180)),
         "rad2deg": _composed("rad2deg", lambda x: x * (180 / math.pi)),
-        "xlogy special_xlogy": _composed("xlogy", lambda x, y: x * dx.log(_unless_zero(x, y))),
-        "lerp": whole("lerp", lambda start, end, weight: start + weight * (end - start)),
-        "addcmul": whole("addcmul", lambda x, a, b, value=1: x + value * a * b),
+        "xlogy special_xlogy": _composed("xlogy", _xlogy),
+        "lerp": whole("lerp", _lerp),
+        "addcmul": lambda x, a, b, value=1: _addcmul(
+            x, a, b, value if nesting.floats_in((x, a, b)) else like(x, value)
+        ),
         "addcdiv": whole("addcdiv", lambda x, a, b, value=1: x + value * a / b),
         "relu": F.relu,
-        "relu6": F.relu6,
+        "relu6": lambda x: F.relu6(x) if x.dtype.is_float else x.clip(0, 6),
         "leaky_relu": F.leaky_relu,
         "prelu": F.prelu,
         "gelu": F.gelu,
@@ -108,35 +160,32 @@ table(
         "glu": F.glu,
         "softplus": F.softplus,
         "log_sigmoid": F.logsigmoid,
-        "hardtanh": F.hardtanh,
+        "hardtanh": _hardtanh,
         "hardsigmoid": F.hardsigmoid,
         "hardswish": F.hardswish,
         "selu": whole("selu", lambda x: _SELU_SCALE * F.elu(x, _SELU_ALPHA)),
-        "celu": whole("celu", lambda x, alpha: alpha * F.elu(x / alpha)),
-        "threshold": lambda x, threshold, value: dx.where(x <= threshold, value, x),
+        "celu": whole("celu", lambda x, alpha: _scaled_elu(x, alpha, 1, 1 / alpha)),
+        "threshold": lambda x, threshold, value: dx.where(
+            x <= like(x, threshold), like(x, value), x
+        ),
         "hardshrink": lambda x, width: dx.where(abs(x) <= width, 0, x),
         "softshrink": whole("softshrink", lambda x, width: x - dx.clip(x, -width, width)),
     }
 )
 
 
-def _rounded(x: Tensor, scale: float) -> Tensor:
-    return dx.round(x * scale) / scale
-
-
-def _unless_zero(x: Any, y: Any) -> Any:
-    """y, but 1 where x is 0."""
-    return dx.where(x == 0, 1, y) if isinstance(x, Tensor) else y if x else dx.ones_like(y)
-
-
 @aten("elu")
-def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Any:
     if scale == input_scale == 1:
         return F.elu(x, alpha)
-    return scale * dx.where(x > 0, x, F.elu(dx.minimum(x, 0) * input_scale, alpha))
+    return _elu_in_full(x, alpha, scale, input_scale)
 
 
 @fused("logit", "special_logit")
 def _logit(x: Tensor, eps: float | None) -> Tensor:
     x = x if eps is None else dx.clip(x, eps, 1 - eps)
     return dx.log(x) - dx.log1p(-x)
+
+
+adapt(_except_masks, "sign sgn nan_to_num")
+adapt(on_floats, "logit special_logit addcdiv")

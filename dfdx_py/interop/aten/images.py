@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 import dfdx_py as dx
-from dfdx_py.interop.aten.registry import Translation, aten, fused, table, whole
+from dfdx_py.interop.aten.indexing import added
+from dfdx_py.interop.aten.registry import Translation, adapt, aten, floats_only, fused, table, whole
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.ops.convolution import paddings
@@ -39,7 +41,7 @@ def _planes_then_depth(x: Tensor, planes: Translation, depth: Translation) -> Te
     y = planes(x.reshape(-1, 1, *x.shape[-2:]))
     lines = dx.moveaxis(y.reshape(*x.shape[:-2], *y.shape[-2:]), -3, -1)
     pooled = depth(lines.reshape(-1, 1, lines.shape[-1]))
-    return dx.moveaxis(pooled.reshape(*lines.shape[:-1], -1), -1, -3)
+    return dx.moveaxis(pooled.reshape(*lines.shape[:-1], pooled.shape[-1]), -1, -3)
 
 
 def _pool3d(pool2d: Translation, pool1d: Translation) -> Translation:
@@ -73,20 +75,29 @@ def _adaptive_max(pool: Translation) -> Translation:
 @aten("pixel_shuffle")
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
-    cells = x.reshape(-1, factor, factor, height, width).permute(0, 3, 1, 4, 2)
+    cells = x.reshape(
+        math.prod(batch) * channels // factor**2, factor, factor, height, width
+    ).permute(0, 3, 1, 4, 2)
     return cells.reshape(*batch, channels // factor**2, height * factor, width * factor)
 
 
 @aten("pixel_unshuffle")
 def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
-    cells = x.reshape(-1, height // factor, factor, width // factor, factor).permute(0, 2, 4, 1, 3)
+    cells = x.reshape(
+        math.prod(batch) * channels, height // factor, factor, width // factor, factor
+    )
+    cells = cells.permute(0, 2, 4, 1, 3)
     return cells.reshape(*batch, channels * factor**2, height // factor, width // factor)
 
 
 @aten("channel_shuffle")
 def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    return x.reshape(len(x), groups, -1, *x.shape[2:]).swapaxes(1, 2).reshape(x.shape)
+    return (
+        x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
+        .swapaxes(1, 2)
+        .reshape(x.shape)
+    )
 
 
 def _patches(shape: Any, size: Sizes, dilation: Sizes, stride: Sizes) -> tuple[Any, ...]:
@@ -112,7 +123,7 @@ def _col2im(
     shape = (*planes, area[0] + 2 * padding[0], area[1] + 2 * padding[1])
     key = _patches(shape, size, dilation, stride)
     patches = x.reshape(*planes, *size, key[1].shape[2], key[2].shape[3])
-    summed = dx.zeros(shape, dtype=x.dtype, device=x.device).at[key].add(patches)
+    summed = added(dx.zeros(shape, dtype=x.dtype, device=x.device), key, patches)
     return F.pad(summed, (-padding[1], -padding[1], -padding[0], -padding[0]))
 
 
@@ -137,3 +148,5 @@ table(
         "adaptive_max_pool2d": _adaptive_max(F.adaptive_max_pool2d),
     }
 )
+adapt(floats_only, "conv1d conv2d conv3d conv_transpose1d conv_transpose2d")
+adapt(floats_only, "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
 
 import dfdx_py as dx
 from dfdx_py.errors import ArgumentError
-from dfdx_py.interop.aten.registry import TRANSLATIONS, aten, like, observable, table
+from dfdx_py.interop.aten.registry import (
+    TRANSLATIONS,
+    Translation,
+    adapt,
+    aten,
+    like,
+    observable,
+    scalars_too,
+    table,
+)
 from dfdx_py.interop.aten.shapes import along, slicing
 from dfdx_py.precision.casting import current_caster
 from dfdx_py.tensor import Tensor
@@ -18,7 +29,36 @@ from dfdx_py.tensor.variable import Variable
 
 
 def _key(indices: list[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index for index in indices)
+    """PyTorch takes u8 for a mask."""
+    return tuple(slice(None) if x is None else x != 0 if x.dtype is dx.u8 else x for x in indices)
+
+
+def _line(x: Any) -> Any:
+    """PyTorch takes a scalar for a vector of one element, as an index and as what is indexed."""
+    return x.reshape(1) if isinstance(x, Tensor) and not x.ndim else x
+
+
+def _updating(function: Translation) -> Translation:
+    """For an op that gives x with other values where an index points along an axis."""
+
+    @functools.wraps(function)
+    def run(x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if not index.size:
+            return x
+        result = function(_line(x), dim, _line(index), _line(source), *args, **kwargs)
+        return result if x.ndim else result.reshape(())
+
+    return run
+
+
+def added(x: Tensor, key: Any, values: Tensor) -> Tensor:
+    if x.dtype is dx.bool:
+        return x.to(dx.i64).at[key].add(values.to(dx.i64)) != 0
+    return x.at[key].add(values)
+
+
+def _broadcast(*tensors: Tensor) -> Any:
+    return TRANSLATIONS["aten.broadcast_tensors"](tensors)
 
 
 def _corner(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -34,9 +74,13 @@ def _scattered(dim: int, index: Tensor) -> tuple[Any, ...]:
 
 @aten("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    shape = list(index.shape)
+    if not index.size:  # Then it need not have x's axes.
+        return x.reshape(x.size)[:0].reshape(index.shape)
+    x, picks = _line(x), _line(index)
+    shape = list(picks.shape)
     shape[dim] = x.shape[dim]
-    return dx.take_along_axis(_corner(x, tuple(shape)), index, dim)
+    result = dx.take_along_axis(_corner(x, tuple(shape)), picks, dim)
+    return result if index.ndim else result.reshape(())
 
 
 @aten("index_put", "_unsafe_index_put")
@@ -44,8 +88,8 @@ def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) 
     if len(indices) == 1 and indices[0].dtype is dx.bool and not (values.ndim or accumulate):
         mask = indices[0].reshape(indices[0].shape + (1,) * (x.ndim - indices[0].ndim))
         return dx.where(mask, like(x, values), x)
-    place = x.at[_key(indices)]
-    return (place.add if accumulate else place.set)(like(x, values))
+    key, values = _key(indices), like(x, values)
+    return added(x, key, values) if accumulate else x.at[key].set(values)
 
 
 @aten("scatter.src", "scatter.value")
@@ -56,7 +100,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 
 @aten("scatter_add")
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return x.at[_scattered(dim, index)].add(_corner(source, index.shape))
+    return added(x, _scattered(dim, index), _corner(source, index.shape))
 
 
 @aten("scatter_reduce")
@@ -66,22 +110,23 @@ def _scatter_reduce(
     if reduce not in ("sum", "mean"):
         raise ArgumentError(f"reduce={reduce!r} is not translated; 'sum' and 'mean' are.")
     key = _scattered(dim, index)
-    total = _scatter_add(x if include_self else x.at[key].set(0), dim, index, source)
+    total = _scatter_add(x if include_self else x.at[key].set(like(x, 0)), dim, index, source)
     if reduce == "sum":
         return total
     counts = dx.full(x.shape, int(include_self), device=x.device).at[key].add(1).clip(1)
-    return TRANSLATIONS["aten.div"](total, counts, None if x.dtype.is_float else "floor")
+    return like(x, TRANSLATIONS["aten.div"](total, counts, None if x.dtype.is_float else "floor"))
 
 
 @aten("index_add")
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    return x.at[along(x, dim, index)].add(source if alpha == 1 else source * alpha)
+    scaled = source if alpha == 1 else TRANSLATIONS["aten.mul"](source, like(x, alpha))
+    return added(x, along(x, dim, index), scaled)
 
 
 @aten("masked_scatter")
-def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    mask = dx.broadcast_to(mask, x.shape)
-    return x.at[mask].set(source.reshape(-1)[: int(mask.sum())])
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    x, mask = _broadcast(x, mask)
+    return x.at[mask].set(source.reshape(source.size)[: int(mask.sum())])
 
 
 @aten("nonzero")
@@ -95,18 +140,21 @@ def _one_hot(x: Tensor, classes: int) -> Tensor:
     return dx.one_hot(x, int(x.max()) + 1 if classes < 0 else classes, dtype=dx.i64)
 
 
-@aten("bucketize.Tensor")
-def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Any:
-    passed = TRANSLATIONS["aten.ge" if right else "aten.gt"](x[..., None], edges)
-    return passed.sum(-1).to(dx.i32 if out_int32 else dx.i64)
-
-
 @aten("searchsorted.Tensor")
 def _searchsorted(
     edges: Tensor, x: Tensor, *, out_int32: bool = False, right: bool = False, side: str = "left"
 ) -> Any:
-    rows = edges[..., None, :] if edges.ndim > 1 else edges
-    return _bucketize(x, rows, out_int32=out_int32, right=right or side == "right")
+    """A binary search, in which NaN is before no edge and so ends up after them all."""
+    is_before = TRANSLATIONS["aten.lt" if right or side == "right" else "aten.le"]
+    values, count = x if edges.ndim > 1 else x.reshape(x.size), edges.shape[-1]
+    low = dx.zeros(values.shape, dtype=dx.i64, device=x.device)
+    high = low + count
+    for _ in range(count.bit_length()):
+        middle = (low + high) // 2
+        edge = dx.take_along_axis(edges, middle.clip(None, count - 1))
+        goes_down = is_before(values, edge) | (low == high)
+        low, high = dx.where(goes_down, low, middle + 1), dx.where(goes_down, middle, high)
+    return low.reshape(x.shape).to(dx.i32 if out_int32 else dx.i64)
 
 
 @aten("copy", "fill")
@@ -119,19 +167,24 @@ def _overwritten(x: Tensor, value: Any) -> Tensor:
 table(
     {
         "index _unsafe_index": lambda x, indices: x[_key(indices)],
-        "index_select": lambda x, dim, index: dx.take(x, index.reshape(-1), dim),
+        "index_select": scalars_too(lambda x, dim, index: dx.take(x, _line(index), dim)),
+        "bucketize.Tensor": lambda x, edges, **options: _searchsorted(edges, x, **options),
         "take": dx.take,
         "take_along_dim": lambda x, index, dim: (
-            dx.take(x, index.reshape(-1)) if dim is None else dx.take_along_axis(x, index, dim)
+            dx.take(x, index.reshape(index.size))
+            if dim is None
+            else dx.take_along_axis(x, index, dim)
         ),
-        "masked_select": lambda x, mask: x[dx.broadcast_to(mask, x.shape)],
+        "masked_select": lambda x, mask: operator.getitem(*_broadcast(x, mask)),
         "index_copy index_fill": lambda x, dim, at, new: x.at[along(x, dim, at)].set(like(x, new)),
         "select_scatter": lambda x, new, dim, index: x.at[along(x, dim, index)].set(new),
         "slice_scatter": lambda x, new, *where: x.at[slicing(x, *where)].set(new),
-        "where.default nonzero_numpy": lambda x: dx.unstack(_nonzero(x), 1),
+        "where.default nonzero_numpy": lambda x: dx.unstack(_nonzero(_line(x)), 1),
         "zero": dx.zeros_like,
     }
 )
+adapt(_updating, "scatter.src scatter.value scatter_add scatter_reduce")
+adapt(_updating, "index_add index_copy index_fill")
 
 
 def _assign(variable: Variable, value: Tensor) -> None:

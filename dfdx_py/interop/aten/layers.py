@@ -7,7 +7,18 @@ from typing import Any
 
 import dfdx_py as dx
 from dfdx_py.errors import ArgumentError
-from dfdx_py.interop.aten.registry import TRANSLATIONS, aten, fused, here, promoting, table, whole
+from dfdx_py.interop.aten.registry import (
+    TRANSLATIONS,
+    adapt,
+    aten,
+    floats_only,
+    fused,
+    here,
+    observable,
+    promoting,
+    table,
+    whole,
+)
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.graph import observed_by
@@ -50,7 +61,25 @@ def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Optional) -> Tensor:
 def _batch_norm(
     x: Tensor, weight: Optional, bias: Optional, mean: Optional, variance: Optional, *options: Any
 ) -> Tensor:
+    if not x.size:  # The statistics stay as they are.
+        return x
     return F.batch_norm(x, mean, variance, weight, bias, *options)
+
+
+def _moved_statistics(
+    x: Tensor, mean: Tensor, variance: Tensor, momentum: float, by_instance: bool
+) -> tuple[Tensor, ...]:
+    """The running mean and variance of a batch norm or an instance norm, once it has seen x."""
+    if not x.size:
+        return mean, variance
+    values = widen(x.detach()).reshape(*x.shape[:2], -1)
+    spread = (
+        values.var(2, correction=1).mean(0) if by_instance else values.var((0, 2), correction=1)
+    )
+    return tuple(
+        ((1 - momentum) * old.to(new.dtype) + momentum * new).to(old.dtype)
+        for old, new in ((mean, values.mean((0, 2))), (variance, spread))
+    )
 
 
 @aten("instance_norm")
@@ -65,19 +94,19 @@ def _instance_norm(
     eps: float,
 ) -> Tensor:
     if not uses_own:
-        return F.batch_norm(x, mean, variance, weight, bias, False, momentum, eps)
+        return F.batch_norm(x, mean, variance, weight, bias, False, 0, eps)
     if mean is not None:
         with observed_by(()):
-            values = widen(x.detach()).flatten(2)
-            news = values.mean((0, 2)), values.var(2, correction=1).mean(0)
+            news = _moved_statistics(x, mean, variance, momentum, by_instance=True)
             for old, new in zip((mean, variance), news, strict=True):
-                old.assign(old + momentum * (new.to(old.dtype) - old))
+                old.assign(new)
     return F.group_norm(x, x.shape[1], weight, bias, eps)
 
 
 @fused("_weight_norm")
 def _weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor:
-    others = [axis for axis in range(direction.ndim) if axis != dim]
+    # To PyTorch, -1 is no axis here.
+    others = [axis for axis in range(direction.ndim) if dim == -1 or axis != dim % direction.ndim]
     return direction * (length / dx.linalg.vector_norm(direction, axis=others, keepdims=True))
 
 
@@ -117,19 +146,31 @@ def _embedding_bag(
     shares: Optional,
     has_end: bool,
     padding: int | None,
+    *,
+    drops_rest: bool = True,
 ) -> tuple[Tensor]:
     if by_count or mode == 2:
         raise ArgumentError("scale_grad_by_freq and mode='max' are not translated.")
-    starts = starts[:-1] if has_end else starts
-    bags = (dx.arange(len(ids), dtype=starts.dtype, device=ids.device)[:, None] >= starts).sum(
-        1
-    ) - 1
-    counted = ids != (-1 if padding is None else padding)
-    rows = F.embedding(ids, weight) * (1 if shares is None else shares[:, None])
+    if has_end:
+        starts, end = starts[:-1], int(starts[-1])
+        # PyTorch leaves out the ids beyond the end only from a plain sum, and not in f64.
+        if end != len(ids) and (mode or padding is not None or not drops_rest):
+            raise ArgumentError(
+                f"with include_last_offset, the last offset must be the number of ids, {len(ids)}, "
+                f"got {end}. Leave out the others first, as in ids[: offsets[-1]]."
+            )
+        ids = ids[:end]
+    if not (starts.size and ids.size):
+        return (dx.zeros((len(starts), weight.shape[1]), dtype=weight.dtype, device=weight.device),)
+    bags = dx.cumulative_sum(
+        dx.zeros(len(ids) + 1, dtype=dx.i64, device=ids.device).at[starts].add(1)
+    )
+    bags, counted = bags[:-1] - 1, ids != (-1 if padding is None else padding % len(weight))
+    rows = F.embedding(ids, weight) * (1 if shares is None else shares[: len(ids), None])
     sums = dx.zeros((len(starts), weight.shape[1]), dtype=weight.dtype, device=weight.device)
+    counts = dx.zeros_like(sums[:, :1]).at[bags].add(counted.to(sums.dtype)[:, None])
     sums = sums.at[bags].add(dx.where(counted[:, None], rows, 0))
-    counts = dx.zeros_like(sums[:, 0]).at[bags].add(counted.to(sums.dtype))
-    return (sums / counts.clip(1)[:, None] if mode else sums,)
+    return (sums / counts.clip(1) if mode else sums,)
 
 
 @fused("linalg_cross")
@@ -152,4 +193,7 @@ table(
         "group_norm": F.group_norm,
     }
 )
+adapt(floats_only, "linear matmul mm bmm mv dot vdot addmm addmv baddbmm einsum tensordot bilinear")
+adapt(floats_only, "rms_norm")
 TRANSLATIONS["torch.normalize"] = F.normalize
+TRANSLATIONS["write.statistics"] = observable("batch_norm", _moved_statistics)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from typing import Any
 
 import dfdx_py as dx
@@ -43,19 +43,31 @@ def _inverted(x: Tensor) -> Tensor:
     return ~x if x.dtype is dx.bool else (255 if x.dtype is dx.u8 else -1) - x
 
 
+def _shifted(x: Tensor, bits: int, by: Translation) -> Any:
+    """In steps whose factor the dtype holds. A shift by its width or more leaves only the sign."""
+    x = x.to(dx.i64) if x.dtype is dx.bool else x
+    width = 8 * x.dtype.itemsize
+    bits = bits if 0 <= bits < width else width
+    while bits > width - 2:
+        x, bits = by(x, 4), bits - 2
+    return by(x, 2**bits)
+
+
+_greater = promoting(dx.greater)
+
 table(
     {
         "eq": promoting(dx.equal),
         "ne not_equal": promoting(dx.not_equal),
         "lt less": promoting(dx.less),
         "le less_equal": promoting(dx.less_equal),
-        "gt greater": promoting(dx.greater),
+        "gt greater": _greater,
         "ge greater_equal": promoting(dx.greater_equal),
         "isnan": dx.isnan,
         "isinf": dx.isinf,
         "isfinite": dx.isfinite,
-        "isposinf": lambda x: x == math.inf,
-        "isneginf": lambda x: x == -math.inf,
+        "isposinf": lambda x: dx.isinf(x) & _greater(x, 0),
+        "isneginf": lambda x: dx.isinf(x) & ~_greater(x, 0),
         "logical_and": lambda x, y: _mask(x) & _mask(y),
         "logical_or": lambda x, y: _mask(x) | _mask(y),
         "logical_xor": lambda x, y: _mask(x) ^ _mask(y),
@@ -63,8 +75,10 @@ table(
         "bitwise_and __and__": _bitwise(dx.logical_and),
         "bitwise_or __or__": _bitwise(dx.logical_or),
         "bitwise_xor __xor__": _bitwise(dx.logical_xor),
-        "__lshift__.Scalar bitwise_left_shift.Tensor_Scalar": lambda x, bits: x * 2**bits,
-        "__rshift__.Scalar bitwise_right_shift.Tensor_Scalar": lambda x, bits: x // 2**bits,
+        "__lshift__.Scalar bitwise_left_shift.Tensor_Scalar": partial(_shifted, by=dx.multiply),
+        "__rshift__.Scalar bitwise_right_shift.Tensor_Scalar": partial(
+            _shifted, by=dx.floor_divide
+        ),
     }
 )
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import dfdx_py as dx
-from dfdx_py.interop.aten.registry import aten, fused, table
+from dfdx_py.interop.aten.registry import adapt, aten, floats_only, fused, on_floats, table
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 
 _NAMES: tuple[Any, ...] = ("none", "mean", "sum")
+
+_LEAST_VARIANCE = float(np.float32(1e-12))
+"""The floor of p (1 - p) in PyTorch's gradient of binary cross entropy."""
 
 Optional = Tensor | None
 
@@ -41,21 +46,24 @@ def _with_logits(x: Tensor, y: Tensor, weight: Optional, positive: Optional, how
 
 @fused("binary_cross_entropy")
 def _binary_cross_entropy(p: Tensor, target: Tensor, weight: Optional, how: int) -> Tensor:
-    # PyTorch stops each logarithm at -100. The inner `where` keeps the gradient there finite.
-    hit = dx.where(p == 0, -100, dx.log(dx.where(p == 0, 1, p)).clip(-100))
-    miss = dx.where(p == 1, -100, dx.log1p(-dx.where(p == 1, 0, p)))
-    losses = -(target * hit + (1 - target) * miss)
+    # PyTorch stops each logarithm at -100, but not the slope: near 0 and 1 it is large and finite.
+    fixed = p.detach()
+    is_extreme = fixed * (1 - fixed) < _LEAST_VARIANCE
+    q = dx.where(is_extreme, fixed, p)
+    losses = -(target * dx.log(q).clip(-100) + (1 - target) * dx.log1p(-q).clip(-100))
+    slope = (fixed - target.detach()) / _LEAST_VARIANCE
+    losses = dx.where(is_extreme, losses + (p - fixed) * slope, losses)
     return _reduced(losses if weight is None else losses * weight, how)
 
 
 @fused("margin_ranking_loss")
 def _margin_ranking(a: Tensor, b: Tensor, target: Tensor, margin: float, how: int) -> Tensor:
-    return _reduced((margin - target.to(a.dtype) * (a - b)).clip(0), how)
+    return _reduced((margin - target * (a - b)).clip(0), how)
 
 
 @fused("soft_margin_loss")
 def _soft_margin(x: Tensor, target: Tensor, how: int) -> Tensor:
-    return _reduced(F.softplus(-target.to(x.dtype) * x), how)
+    return _reduced(F.softplus(-target * x), how)
 
 
 @fused("cosine_embedding_loss")
@@ -90,3 +98,6 @@ table(
         ),
     }
 )
+adapt(floats_only, "margin_ranking_loss soft_margin_loss cosine_embedding_loss triplet_margin_loss")
+adapt(on_floats, "mse_loss l1_loss huber_loss smooth_l1_loss kl_div")
+adapt(on_floats, "binary_cross_entropy binary_cross_entropy_with_logits")

@@ -5,9 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import dfdx_py as dx
 from dfdx_py.dtypes import DType
-from dfdx_py.interop.aten.registry import Translation, as_dtype, aten, fused, table, whole
+from dfdx_py.interop.aten.registry import (
+    TRANSLATIONS,
+    Translation,
+    adapt,
+    as_dtype,
+    aten,
+    floats_only,
+    fused,
+    on_floats,
+    promoting,
+    scalars_too,
+    table,
+    whole,
+)
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 
@@ -24,6 +39,16 @@ def _reducing(reduce: Translation) -> Translation:
     def run(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Named = None) -> Any:
         result = reduce(as_dtype(x, dtype), _axes(x, dim), keepdims=keepdim)
         return result if result.dtype.is_float else as_dtype(result, dtype)
+
+    return run
+
+
+def _logical(reduce: Translation) -> Translation:
+    """Here an empty list is no axis, and u8 stays u8."""
+
+    def run(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+        result = reduce(x, dim if x.ndim else None, keepdims=keepdim)
+        return result.to(dx.u8) if x.dtype is dx.u8 else result
 
     return run
 
@@ -67,11 +92,11 @@ table(
         "prod": _reducing(dx.prod),
         "amax max.default": _reducing(dx.max),
         "amin min.default": _reducing(dx.min),
-        "any": _reducing(dx.any),
-        "all": _reducing(dx.all),
+        "any": _logical(dx.any),
+        "all": _logical(dx.all),
         "argmax": _reducing(dx.argmax),
         "argmin": _reducing(dx.argmin),
-        "logsumexp special_logsumexp": _reducing(dx.logsumexp),
+        "logsumexp special_logsumexp": on_floats(_reducing(dx.logsumexp)),
         "max.dim": _with_positions(dx.argmax),
         "min.dim": _with_positions(dx.argmin),
         "nansum": lambda x, dim, keepdim: _sum(dx.where(dx.isnan(x), 0, x), dim, keepdim),
@@ -80,7 +105,6 @@ table(
         "cumsum": lambda x, dim, dtype=None: _scan(dx.cumulative_sum, x, dim, dtype),
         "softmax special_softmax": lambda x, dim, dtype: F.softmax(as_dtype(x, dtype), dim),
         "log_softmax": lambda x, dim, dtype: F.log_softmax(as_dtype(x, dtype), dim),
-        "topk": lambda x, k, dim, largest, _: dx.top_k(x, k, dim, largest=largest),
     }
 )
 
@@ -128,6 +152,11 @@ def _sort(
     return dx.take_along_axis(x, order, dim), order
 
 
+@aten("topk")
+def _topk(x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> Any:
+    return dx.top_k(x, k, dim, largest=largest) if x.ndim else (x, dx.zeros_like(x).to(dx.i64))
+
+
 @aten("argsort")
 def _argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
     return dx.argsort(x, dim, descending=descending)
@@ -135,7 +164,8 @@ def _argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
 
 @aten("diff")
 def _diff(x: Tensor, n: int, dim: int, before: Tensor | None, after: Tensor | None) -> Tensor:
-    x = dx.moveaxis(dx.concat([y for y in (before, x, after) if y is not None], dim), dim, 0)
+    parts = [y for y in (before, x, after) if y is not None] if n else [x]
+    x = dx.moveaxis(TRANSLATIONS["aten.cat"](parts, dim), dim, 0)
     for _ in range(n):
         x = x[1:] ^ x[:-1] if x.dtype is dx.bool else x[1:] - x[:-1]
     return dx.moveaxis(x, 0, dim)
@@ -143,27 +173,34 @@ def _diff(x: Tensor, n: int, dim: int, before: Tensor | None, after: Tensor | No
 
 @fused("cosine_similarity")
 def _cosine_similarity(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
-    shape = (x + y).shape
+    shape = np.broadcast_shapes(x.shape, y.shape) or (1,)
     x, y = (F.normalize(dx.broadcast_to(each, shape), 2, dim, eps) for each in (x, y))
     return (x * y).sum(dim)
 
 
 @fused("pairwise_distance")
-def _pairwise_distance(x: Tensor, y: Tensor, p: float, eps: float, keepdim: bool) -> Tensor:
-    return dx.linalg.vector_norm(x - y + eps, axis=-1, keepdims=keepdim, ord=p)
+def _pairwise_distance(x: Tensor, y: Tensor, p: float, eps: float, keepdim: bool) -> Any:
+    return _vector_norm(x - y + eps, p, -1, keepdim)
 
 
 @fused("cdist")
 def _cdist(x: Tensor, y: Tensor, p: float, method: int | None) -> Tensor:
-    return dx.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], axis=-1, ord=p)
+    apart = x[..., None, :] - y[..., None, :, :]
+    # Unlike a norm, it does not count a NaN as one more element that differs.
+    return dx.linalg.vector_norm(apart, axis=-1, ord=p) if p else dx.sign(abs(apart)).sum(-1)
 
 
 @aten("aminmax")
 def _extremes(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return x.min(dim, keepdims=keepdim), x.max(dim, keepdims=keepdim)
+    return x.min(_axes(x, dim), keepdims=keepdim), x.max(_axes(x, dim), keepdims=keepdim)
 
 
 @aten("isin.Tensor_Tensor")
 def _isin(x: Tensor, among: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
-    found = (x[..., None] == among.reshape(among.size)).any(-1)
+    found = promoting(dx.equal)(x[..., None], among.reshape(among.size)).any(-1)
     return ~found if invert else found
+
+
+adapt(scalars_too, "max.dim min.dim cumsum cumprod softmax special_softmax log_softmax")
+adapt(scalars_too, "sort argsort")
+adapt(floats_only, "cosine_similarity pairwise_distance")

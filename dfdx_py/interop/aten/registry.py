@@ -6,12 +6,14 @@ keyword-only ones that were given. Those about layout and placement are left out
 
 from __future__ import annotations
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from dfdx_py.dtypes import DType, Float, bool_, f32, i64, u8
+from dfdx_py.errors import ArgumentError
 from dfdx_py.kernels.devices import Cpu
 from dfdx_py.kernels.traits import Device
 from dfdx_py.tensor import Tensor, nesting
@@ -85,13 +87,13 @@ def promoting(function: Translation, name: str = "", *, floating: bool = False) 
     Floats of different widths are the business of the caster that the module runs under.
     """
 
-    def on_floats(*operands: Any, dtype: type[DType] | None = None) -> Any:
+    def in_floats(*operands: Any, dtype: type[DType] | None = None) -> Any:
         dtype = dtype or nesting.floats_in(operands)[0].dtype
         result = function(*nesting.mapped(lambda x: cast(x, dtype.compute), operands))
         return nesting.floats_mapped(lambda y: cast(y, dtype), result)
 
     # Inside the op, so that an integer meets a value kept wide without being rounded first.
-    mixed = observable(name or function.__name__, on_floats, function)
+    mixed = observable(name or function.__name__, in_floats, function)
 
     def run(*operands: Any) -> Any:
         tensors = list(nesting.tensors_in(operands))
@@ -102,10 +104,66 @@ def promoting(function: Translation, name: str = "", *, floating: bool = False) 
         if floating or any(isinstance(x, float) for x in operands):
             return mixed(*operands, dtype=here.dtype)
         dtype = _common_integer(tensors, any(type(x) is int for x in operands))
+        operands = tuple(wrapped(x, dtype) if type(x) is int else x for x in operands)
         result = function(*nesting.mapped(lambda x: as_dtype(x, dtype.compute), operands))
         return as_dtype(result, bool_) if dtype is bool_ else result
 
     return run
+
+
+def on_floats(function: Translation) -> Translation:
+    """`function` with its integer tensors and masks made floats, whatever its other arguments."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        floats = nesting.floats_in(args)
+        if len(floats) == len(list(nesting.tensors_in(args))):
+            return function(*args, **kwargs)
+        dtype = floats[0].dtype if floats else here.dtype
+        args = nesting.mapped(lambda x: x if x.dtype.is_float else x.to(dtype), args)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def floats_only(function: Translation) -> Translation:
+    """`on_floats` for an op in which PyTorch does integer arithmetic if it is given no float."""
+    promoted = on_floats(function)
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not nesting.floats_in(args):
+            raise ArgumentError("it is not translated for integers. Cast them to a float dtype.")
+        return promoted(*args, **kwargs)
+
+    return run
+
+
+def scalars_too(function: Translation) -> Translation:
+    """For an op along an axis of its first argument: PyTorch lets a scalar have an axis 0."""
+
+    @functools.wraps(function)
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim:
+            return function(x, *args, **kwargs)
+        return nesting.mapped(lambda y: y.reshape(()), function(x.reshape(1), *args, **kwargs))
+
+    return run
+
+
+def adapt(adapter: Callable[[Translation], Translation], names: str) -> None:
+    """Puts translations that are in the table through `adapter`."""
+    for name in names.split():
+        aten(name)(adapter(TRANSLATIONS[f"aten.{name}"]))
+
+
+def wrapped(number: float, dtype: type[DType]) -> float:
+    """The number as PyTorch stores it in an integer dtype, where -1 is 255 in u8."""
+    if dtype.is_float or dtype is bool_:
+        return number
+    span = 1 << 8 * dtype.itemsize
+    low = 0 if dtype is u8 else -span // 2
+    return (int(number) - low) % span + low
 
 
 def _common_integer(tensors: list[Tensor], has_number: bool) -> type[DType]:
@@ -127,7 +185,7 @@ def as_dtype(x: Tensor, dtype: type[DType] | None) -> Tensor:
 def like(x: Tensor, value: Any) -> Any:
     """`value`, to be stored into x, as a number or a tensor of the same kind."""
     if not isinstance(value, Tensor):
-        return value if x.dtype.is_float else bool(value) if x.dtype is bool_ else int(value)
+        return bool(value) if x.dtype is bool_ else wrapped(value, x.dtype)
     if x.dtype.is_float:
         return value if value.dtype.is_float else value.to(here.dtype)
     return as_dtype(value, x.dtype)

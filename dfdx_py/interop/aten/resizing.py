@@ -9,7 +9,7 @@ import numpy as np
 
 import dfdx_py as dx
 from dfdx_py.errors import ArgumentError
-from dfdx_py.interop.aten.registry import Translation, aten, fused, table, whole
+from dfdx_py.interop.aten.registry import Translation, adapt, aten, floats_only, fused, table, whole
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 
@@ -18,7 +18,12 @@ _CUBIC = -0.75
 
 
 def _nearest(mode: Any) -> Translation:
-    return lambda x, size, scales: F.interpolate(x, size, scales, mode)
+    def run(x: Tensor, size: Any, scales: Any) -> Tensor:
+        if x.dtype.is_float:
+            return F.interpolate(x, size, scales, mode)
+        return F.interpolate(x.to(dx.f32), size, scales, mode).to(x.dtype)  # PyTorch takes only u8.
+
+    return run
 
 
 def _linear(mode: Any) -> Translation:
@@ -34,6 +39,8 @@ def _resampled(x: Tensor, size: Any, corners: bool, scales: Any, *, reach: int) 
     """Each axis in turn, from the `reach` inputs on either side of each result."""
     for number, length in enumerate(x.shape[2:]):
         count = size[number] if size else int(length * scales[number])
+        if count == length and reach == 1:  # Whatever the scale, as in PyTorch.
+            continue
         if corners:
             places = np.arange(count) * ((length - 1) / max(count - 1, 1))
         else:
@@ -50,14 +57,15 @@ def _resampled(x: Tensor, size: Any, corners: bool, scales: Any, *, reach: int) 
 
 def _taps(
     grid: Tensor, length: int, is_nearest: bool, has_border: bool, corners: bool
-) -> list[tuple[Tensor, Tensor]]:
-    """The positions along one axis that each point reads, with their weights."""
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """The positions along one axis that each point reads, their weights, and which exist."""
     place = (grid + 1) * (length - 1) / 2 if corners else ((grid + 1) * length - 1) / 2
-    place = place.clip(0, length - 1) if has_border else place
+    if has_border:  # As in PyTorch, the border has no slope, and NaN goes to the first pixel.
+        place = dx.where(place >= length - 1, length - 1, dx.where(place > 0, place, 0))
     low = dx.round(place) if is_nearest else dx.floor(place)
     taps = [(low, 1 - (place - low)), (low + 1, place - low)]
     return [
-        (at.clip(0, length - 1).to(dx.i64), dx.where((at >= 0) & (at < length), weight, 0))
+        (at.clip(0, length - 1).to(dx.i64), weight, (at >= 0) & (at < length))
         for at, weight in ([(low, dx.ones_like(low))] if is_nearest else taps)
     ]
 
@@ -69,9 +77,10 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
     options = bool(mode), bool(padding), corners
     samples, pixels = dx.arange(len(x), device=x.device)[:, None, None], dx.moveaxis(x, 1, -1)
     terms = [
-        pixels[samples, row, column] * (down * across)[..., None]
-        for row, down in _taps(grid[..., 1], x.shape[2], *options)
-        for column, across in _taps(grid[..., 0], x.shape[3], *options)
+        dx.where((has_row & has_column)[..., None], pixels[samples, row, column], 0)
+        * (down * across)[..., None]
+        for row, down, has_row in _taps(grid[..., 1], x.shape[2], *options)
+        for column, across, has_column in _taps(grid[..., 0], x.shape[3], *options)
     ]
     return dx.moveaxis(sum(terms[1:], terms[0]), -1, 1)
 
@@ -84,6 +93,7 @@ table(
         "upsample_bicubic2d.vec": whole("interpolate", functools.partial(_resampled, reach=2)),
     }
 )
+adapt(floats_only, "upsample_bilinear2d.vec upsample_bicubic2d.vec")
 for _rank in (1, 2, 3):
     aten(f"upsample_nearest{_rank}d.vec")(_nearest("nearest"))
     aten(f"_upsample_nearest_exact{_rank}d.vec")(_nearest("nearest-exact"))

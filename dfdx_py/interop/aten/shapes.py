@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 import dfdx_py as dx
-from dfdx_py.interop.aten.registry import as_dtype, aten, observable, promoting, table
+from dfdx_py.interop.aten.registry import (
+    TRANSLATIONS,
+    adapt,
+    as_dtype,
+    aten,
+    like,
+    observable,
+    promoting,
+    scalars_too,
+    table,
+)
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 
@@ -75,6 +85,8 @@ def _narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 @aten("unfold")
 def _windows(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return x.reshape(1)[:size]
     places = np.arange(0, x.shape[dim] - size + 1, step)[:, None] + np.arange(size)
     return dx.moveaxis(x[along(x, dim, places)], dim % x.ndim + 1, -1)
 
@@ -117,6 +129,21 @@ def _repeat_interleave(x: Tensor, repeats: Any, dim: Any, *, output_size: Any = 
     return dx.repeat(x, repeats, dim)
 
 
+@aten("pad")
+def _pad(x: Tensor, pad: list[int], mode: Any, value: float | None) -> Tensor:
+    return F.pad(x, pad, mode, None if value is None else like(x, value))
+
+
+def _kept(x: Any, dtype: Any) -> Any:
+    """Tells a caster that x is meant to be wide, unless the model has been converted since."""
+    is_wide = isinstance(x, Tensor) and x.dtype.is_float and x.dtype.itemsize >= dtype.itemsize
+    return x.to(dtype) if is_wide else x
+
+
+TRANSLATIONS["cast.keep"] = _kept
+TRANSLATIONS["cast.to"] = lambda x, dtype: x.to(dtype) if isinstance(x, Tensor) else x
+
+
 def _with_axes(x: Tensor, count: int) -> Tensor:
     return x.reshape((1,) * (count - x.ndim) + x.shape)
 
@@ -153,7 +180,7 @@ table(
         "tril": dx.tril,
         "triu": dx.triu,
         "diag": lambda x, k: (_diag_embed if x.ndim == 1 else _diagonal)(x, k, 0, 1),
-        "pad": F.pad,
-        "constant_pad_nd": lambda x, pad, value: F.pad(x, pad, "constant", value),
+        "constant_pad_nd": lambda x, pad, value: _pad(x, pad, "constant", value),
     }
 )
+adapt(scalars_too, "transpose swapaxes swapdims movedim moveaxis flip")
