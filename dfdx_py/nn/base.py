@@ -18,6 +18,7 @@ from dfdx_py.nn.parameter import Buffer, Parameter
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.advice import FOR_MODULES, advising
 from dfdx_py.tensor.journal import note, note_attribute
+from dfdx_py.tensor.variable import assigned
 from dfdx_py.text import printable, printable_lines
 
 Forward = TypeVar("Forward", covariant=True)
@@ -69,6 +70,8 @@ class BaseModule(tree.Branch):
                     f"would be neither trained nor saved. Use .{name}.assign(value), or set it "
                     f"to nn.{kind}(value)."
                 )
+            if isinstance(old, Buffer) and isinstance(value, Buffer) and old.shape == value.shape:
+                assigned(old, value.detach())  # To a precision report, this updates the state.
             if old is not value and isinstance(old, Parameter | BaseModule):
                 note_replacement(old, value)
             if name in ("training", "_hooks"):

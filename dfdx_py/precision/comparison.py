@@ -104,6 +104,7 @@ def examine(
         findings=(*blame.harmful, *(study.findings if study else ()), *in_code, *blame.harmless),
         modules=tuple(_module_report(experiment, proof, *each) for each in tallies.items()),
         training=study.report if study else None,
+        failure=experiment.failures.get(experiment.all_narrow),
         proof_length=proof.length if proof else None,
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from dfdx_py.dtypes import Float, f32, f64
+from dfdx_py.dtypes import Float, f16, f32, f64
 from dfdx_py.errors import ArgumentError, DTypeError
 from dfdx_py.kernels.array import dense
 from dfdx_py.kernels.native.buffers import cache
@@ -23,13 +24,14 @@ from dfdx_py.precision import metrics
 from dfdx_py.precision.batch import Batch, named_inputs, positional_names, with_labels_apart
 from dfdx_py.precision.casting import Caster, Exact, Through, converted, placed
 from dfdx_py.precision.choices import Choice, Choices, whole
-from dfdx_py.precision.formats import NATIVE, Format, Target, as_format
+from dfdx_py.precision.formats import NATIVE, Format, Target, as_format, fp8_e4m3, fp8_e5m2
 from dfdx_py.precision.usage import Usage
 from dfdx_py.tensor import Tensor, nesting
 from dfdx_py.tensor.dispatch import Call
 from dfdx_py.tensor.graph import mode, no_grad, observed_by, recording
 from dfdx_py.tensor.journal import undone
 from dfdx_py.tensor.ops.logic import isnan
+from dfdx_py.tensor.primitives import cast
 from dfdx_py.tensor.stream import stream
 from dfdx_py.tensor.variable import Variable
 
@@ -68,6 +70,10 @@ class _Widened(Parameter):
     @property
     def dtype(self) -> Any:
         return self._dtype
+
+    def assign(self, value: Tensor) -> None:
+        self._array = cast(self.detach(), self._dtype)._array
+        super().assign(value)
 
 
 class _Spilled:
@@ -146,6 +152,8 @@ class Experiment:
         """For each float parameter or buffer that a call assigns to, the module that does."""
         self.readers: dict[str, set[str]] = {}
         """For each parameter or buffer, the modules whose ops take it."""
+        self.failures: dict[Choices, str] = {}
+        """What a copy raised."""
         self._converted: dict[tuple[int, Format], Any] = {}
         self._first_draws = [stream.counter]
         self._originals = {id(variable): name for name, variable in tree.variables(model)}
@@ -164,12 +172,13 @@ class Experiment:
 
         self.say(f"running the f64 reference on batch {number + 1} of {len(self.batches)}")
         usage, model = Usage(), self.reference(checked)
+        variables = list(tree.variables(model))
         output = self.run(model, number, EXACT)
         _check_reference(op, output, number)
         self._first_draws.append(stream.counter)
         self.expected.append(output)
         self.usages.append(usage)
-        for name, x in tree.variables(model):
+        for name, x in variables:
             self.readers.setdefault(name, set()).update(usage.readers.get(id(x), ()))
             if id(x) in usage.written:
                 self.state[name] = usage.written[id(x)]
@@ -193,8 +202,13 @@ class Experiment:
         if is_exact and isinstance(variable, Parameter):
             return _Widened(variable.detach(), format.storage)
         key = id(variable), format
+        # f16 holds every value of an 8-bit format, in half the memory that simulates it.
+        is_compact = format in (fp8_e4m3, fp8_e5m2) and isinstance(variable, Parameter)
         if key not in self._converted:
-            self._converted[key] = converted(variable, format)
+            held = converted(variable, format)
+            self._converted[key] = cast(held.detach(), f16) if is_compact else held
+        if is_compact:
+            return _Widened(self._converted[key], format.storage)
         result: Variable = self._converted[key]._converted(format.storage)
         return result
 
@@ -252,10 +266,21 @@ class Experiment:
         output = self.traced_run(model.freeze(), number, choices, instead)
         return nesting.mapped(lambda x: x.detach(), output)
 
+    def attempt(self, model: BaseModule, number: int, choices: Choices) -> Any:
+        """`run`, or None if it raises where the reference did not, as on a rounded index."""
+        try:
+            return self.run(model, number, choices)
+        except Exception as error:
+            if isinstance(error, MemoryError) or choices.chosen >= self.everything:
+                raise
+            message = str(error).partition("\n")[0].rstrip(".")
+            self.failures.setdefault(choices, f"{type(error).__name__}: {message}")
+            return None
+
     def error(self, number: int, choices: Choices) -> float:
         """That of a `copy` on one batch. It is a new one, as a model may remember its last call."""
-        output = self.run(self.copy(choices), number, choices)
-        return self.measure(self.expected[number], output)
+        output = self.attempt(self.copy(choices), number, choices)
+        return math.inf if output is None else self.measure(self.expected[number], output)
 
     def impact(self, number: int, narrow: Iterable[Choice]) -> float:
         """The error on one batch when only these are narrow, and all else is f64."""

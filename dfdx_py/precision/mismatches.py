@@ -72,6 +72,9 @@ class _UncastRun:
         except DTypeError as error:  # From a check outside any op.
             origin = _Origin(self._raised_in or "", "A tensor keeps another dtype", _CAST_IT)
             self._note(origin, error)
+        except Exception:
+            if experiment.all_narrow not in experiment.failures:  # Else the report has it.
+                raise
 
     def _is_other(self, x: Tensor) -> bool:
         return x.dtype.is_float and x.dtype is not self._dtype

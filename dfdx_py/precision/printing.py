@@ -38,10 +38,12 @@ def verdict(report: Report) -> str:
     ]
     if report.torch_failure:
         sentences.append(f"PyTorch raises an error in {report.torch_failure}.")
-    if is_close and not report.meets_tolerance:
+    if report.failure:
+        sentences.append(f"It raises {report.failure}.")
+    if is_close and any(finding.stage == "state" for finding in report.findings):
         sentences.append("But rounding loses the updates of its state, so later calls go wrong.")
     if any(finding.cause == "dtype" for finding in report.findings):
-        sentences.append(f"It needs a plan, as .to({report.dtype}) leaves another dtype in it.")
+        sentences.append("It runs only under a plan, as a tensor in it keeps another dtype.")
     unproved = sum((module.bound or 0) > report.dtype.max for module in report.modules)
     if unproved and is_close and report.dtype.max < f32.max / 2:
         sentences.append(

@@ -55,12 +55,12 @@ class Ranges:
 
     @functools.cached_property
     def _for_weights(self) -> set[Choice]:
-        """Those that the target cannot hold, and those that a call overwrites."""
+        """Those that the target cannot hold, and buffers that a call overwrites."""
         experiment, found = self._experiment, set[Choice]()
         for path, module in experiment.modules.items():
             for name, x in tree.members(module, Variable):
                 key = tree.joined(path, name)
-                if key in experiment.state:
+                if key in experiment.state and not isinstance(x, Parameter):
                     found.add(("storage", key))
                 elif x.dtype.is_float and x.dtype.max > self._limit < largest([x]):
                     found.add(("storage", path if isinstance(x, Parameter) else key))
@@ -87,9 +87,13 @@ class Ranges:
         if not self.is_narrower:
             return self._for_weights
         if self.proof:
-            return self._for_weights | _beyond(self._limit / _ROUNDING_ROOM, self.proof.extents)
-        sizes = self._measured(numbers)
-        return self._for_weights | {c for c in sizes if sizes[c] * HEADROOM > self._limit}
+            found = _beyond(self._limit / _ROUNDING_ROOM, self.proof.extents)
+        else:
+            sizes = self._measured(numbers)
+            found = {choice for choice in sizes if sizes[choice] * HEADROOM > self._limit}
+        written = self._experiment.state.items()
+        found |= {("storage", key) for key, writer in written if ("results", writer) in found}
+        return found | self._for_weights
 
     def unproved(self, choices: Choices) -> set[Choice]:
         """What may overflow in the model as it runs under these choices."""

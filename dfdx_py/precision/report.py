@@ -155,14 +155,16 @@ class Report:
     """Where and why PyTorch raises an error on the narrow model, if it does."""
     scores: tuple[Score, ...] = ()
     """Those of the original, the all-narrow model and, in a plan's report, the plan."""
+    failure: str | None = None
+    """The error that the all-narrow model raises in dfdx_py, if it does."""
     proof_length: int | None = None
     """The modules' bounds hold for inputs of up to this many tokens."""
 
     @property
     def meets_tolerance(self) -> bool:
-        """Whether the measured error is within `tolerance`, and no state stops moving."""
-        stalls = any(finding.stage == "state" for finding in self.findings)
-        return within(self.tolerance, self.error, self.torch_error) and not stalls
+        """Whether the error is within `tolerance`, no state stalls and no dtype is left behind."""
+        needs_plan = any(f.stage == "state" or f.cause == "dtype" for f in self.findings)
+        return within(self.tolerance, self.error, self.torch_error) and not needs_plan
 
     def module(self, path: str) -> ModuleReport:
         """The entry of `modules` with this dotted path."""

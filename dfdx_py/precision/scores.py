@@ -94,9 +94,10 @@ class Scorer:
 
         nbytes = seconds = None
         if not choices.narrow.simulates:
+            nbytes = self._bytes(choices)
+        if not (choices.narrow.simulates or choices in experiment.failures):
             largest = max(numbers, key=experiment.expected.sizes.__getitem__)
             # The first run may have compiled kernels.
-            nbytes = self._bytes(choices)
             seconds = min(outcomes[largest].seconds, self._timed(choices, largest)[1])
         misses, surprise = mean("top1"), _ratio(total("surprise"), total("tokens"))
         return Score(
@@ -122,7 +123,8 @@ class Scorer:
 
     def _timed(self, choices: Choices, number: int) -> tuple[Any, float]:
         model, start = self._experiment.copy(choices), time.perf_counter()
-        output = self._experiment.run(model, number, choices)
+        run = self._experiment.run if choices is self._original else self._experiment.attempt
+        output = run(model, number, choices)
         for x in nesting.tensors_in(output):
             x[(slice(1),) * x.ndim].numpy()  # Waits for a GPU.
         return output, time.perf_counter() - start
@@ -134,18 +136,20 @@ class Scorer:
 
     def _measured(self, choices: Choices, number: int) -> _Outcome:
         experiment = self._experiment
+        errors = {"floor": self._floor(number)} if choices == experiment.all_narrow else {}
         output, seconds = self._timed(choices, number)
         expected = experiment.expected[number]
         logits, measures = metrics.logits_in(expected), dict(metrics.METRICS)
         if not logits:
             del measures["kl"], measures["top1"]
-        if choices == experiment.all_narrow:
-            measures["floor"] = self._floor
-        else:
+        if choices != experiment.all_narrow:
             del measures["centered"]
-        errors = {name: measure(expected, output) for name, measure in measures.items()}
-        same = [name for name in measures if measures[name] is experiment.measure]
-        errors["chosen"] = errors[same[0]] if same else experiment.measure(expected, output)
+        measures["chosen"] = experiment.measure
+        if output is None:
+            errors |= {name: 1 if name == "top1" else math.inf for name in measures}
+        else:
+            measured = {each: each(expected, output) for each in {*measures.values()}}
+            errors |= {name: measured[measure] for name, measure in measures.items()}
         found = metrics.logits_in(output)[:1]
         if not (experiment.has_logits and found and logits and found[0].shape == logits[0].shape):
             return _Outcome(errors, 0, 0, 0, 0, 0, seconds)
@@ -167,7 +171,8 @@ class Scorer:
             _, correct, count = _against(found[0], classes)
         return _Outcome(errors, rows, surprise, tokens, correct, count, seconds)
 
-    def _floor(self, expected: Any, output: Any) -> float:
+    def _floor(self, number: int) -> float:
+        expected = self._experiment.expected[number]
         rounded = nesting.floats_mapped(self._experiment.format.stored, expected)
         return metrics.METRICS["l2"](expected, rounded)
 

@@ -70,9 +70,9 @@ def test_f16_accumulation_in_grouped_convolutions(kind):
 
 def test_a_running_sum_that_overflows_is_named():
     weight = dx.array(np.repeat([100.0, -99.0], 32))
-    model, x = Step(lambda x: x @ weight), dx.full((2, 64), 100.0)
+    model, x = Step(lambda x: x @ weight.to(x.dtype)), dx.full((2, 64), 100.0)
     assert precision.compare(model, x).meets_tolerance
-    finding = precision.compare(model, x, dtype="f16_accumulation").findings[0]
+    (finding,) = precision.compare(model, x, dtype="f16_accumulation").findings
     assert (finding.cause, finding.op) == ("overflow", "matmul")
     assert "running sum" in finding.message
 

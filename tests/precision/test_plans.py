@@ -364,3 +364,40 @@ def test_the_number_of_trials_does_not_grow_with_the_depth():
         return sum(stage.startswith("trying") for stage in stages)
 
     assert runs(60) <= runs(6) + 2
+
+
+def test_a_narrow_model_that_raises_fails_and_is_planned_around():
+    def looked_up(x):
+        return dx.arange(1000, dtype=x.dtype)[(x.sigmoid() * 999.9).to(dx.i64)] / 1000
+
+    model, x = nn.Sequential(Step(looked_up), linear(1)), batch().to(bf16).to(f32).at[0, 0].set(9)
+    plan = precision.plan(model, x, dtype=bf16)
+    assert (plan.report.error, plan.report.findings[0].path) == (float("inf"), "0")
+    assert "It raises OutOfRangeError: " in str(plan.report)
+    assert (plan.wide, plan.meets_tolerance) == (("0",), True)
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_running_average_moves_under_its_plan(replaces):
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.mean = linear(1), nn.Buffer(dx.ones(WIDTH))
+
+        def forward(self, x):
+            moved = 0.999 * self.mean + 0.001 * x.mean(0)
+            if replaces:
+                self.mean = nn.Buffer(moved)
+            else:
+                self.mean.assign(moved)
+            return self.layer(x)
+
+    model, x = Average(), batch()
+    plan = precision.plan(model, x, dtype=bf16)
+    assert (plan.report.meets_tolerance, plan.wide_share) == (False, 0)
+    mixed, narrow = plan.apply(model), model.to(bf16)
+    for _ in range(300):
+        mixed(x.to(bf16)), narrow(x.to(bf16))
+    expected = 0.999**300 + (1 - 0.999**300) * x.numpy().mean(0)
+    assert narrow.mean.tolist() == [1] * WIDTH
+    np.testing.assert_allclose(mixed.mean.numpy(), expected, atol=1e-3)
