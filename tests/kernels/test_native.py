@@ -154,16 +154,3 @@ def test_a_small_launch_refuses_what_is_no_array_or_number():
     counts = sys.getrefcount(x.address), sys.getrefcount(x)
     assert [dx.Cpu().to_numpy(run(x, 2)).tolist() for _ in range(9)] == [[3, 3, 3]] * 9
     assert counts == (sys.getrefcount(x.address), sys.getrefcount(x))
-
-
-SUBNORMAL_PRODUCT = """
-import dfdx_py as dx
-tiny, large = (dx.full((8, 8), value, dtype=dx.bf16) for value in (2.0**-130, 2.0**100))
-print((tiny @ large).max().item(), "flushes" in str(dx.Cpu().describe()))
-"""
-
-
-def test_only_the_bf16_dot_instruction_flushes_subnormals_and_it_can_be_refused():
-    exact = f"{2.0**-27} False"
-    assert output_of(SUBNORMAL_PRODUCT, DFDX_BF16_DOT="0") == exact
-    assert output_of(SUBNORMAL_PRODUCT) == ("0.0 True" if host().has_bf16_dot else exact)

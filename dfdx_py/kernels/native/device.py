@@ -73,9 +73,7 @@ class Cpu(NumpyCpu):
             "and masks",
         }
         if target.has_bf16_dot:
-            found["bf16 products"] = (
-                "on the dot instruction, which flushes subnormals; DFDX_BF16_DOT=0 avoids it"
-            )
+            found["bf16 products"] = "on the dot instruction, or in f32 where values are tiny"
         return found
 
     empty = staticmethod(buffers.empty)

@@ -10,12 +10,12 @@ from dfdx_py.kernels.array import Array, Shape
 from dfdx_py.kernels.blocks import ALIGNMENT
 from dfdx_py.kernels.contraction import Contraction, Slices, loops_over
 from dfdx_py.kernels.loops import ceil_div
-from dfdx_py.kernels.native import gemm_block
+from dfdx_py.kernels.native import gemm_block, subnormals
 from dfdx_py.kernels.native.buffers import empty, scratch
 from dfdx_py.kernels.native.gemm_block import BY_ROWS, BY_TERMS, IN_PLACE
 from dfdx_py.kernels.native.gemm_parts import GROUP_ROWS, TILE_ROWS, panel_columns, terms_per_word
 from dfdx_py.kernels.native.host import host, lanes_of, threads
-from dfdx_py.kernels.native.launch import nest, planned, round_up
+from dfdx_py.kernels.native.launch import Launch, nest, planned, round_up
 from dfdx_py.kernels.traits import Device
 
 # Packed panels and partial sums of this size stay in a core's second-level cache.
@@ -132,6 +132,10 @@ class Gemm:
         reading = IN_PLACE if is_depthwise else _reading(problem, operand, panels)
         row_step, term_step = (block_depth, 1) if reading == BY_ROWS else (terms, TILE_ROWS)
         is_streamed = _has_plain_rows(problem) and rows * depth * operand.itemsize > _CACHED_BYTES
+        # An image's windows overlap, so one scan of the image is cheaper than one for each tile.
+        has_windows = terms == 2 and len(loops_over(problem.depth, "a")) > 1
+        self._scan: Launch | None
+        self._scan, chunks = subnormals.plan_scan(problem) if has_windows else (None, 0)
         fields = gemm_block.Fields(
             batches=nest(loops_over(problem.batches, "a", "b", "c", "bias")),
             row_loops=nest(loops_over(problem.rows, "a", "c")),
@@ -155,9 +159,11 @@ class Gemm:
             strip_rows=[row * row_step for row in range(TILE_ROWS)],
             strip_depths=[] if reading == IN_PLACE else [n * term_step for n in range(block_depth)],
             terms_ahead=round_up(ceil_div(block_depth, panels), 16 * terms) * is_streamed,
+            chunks=chunks,
         )
         fields = fields._replace(scratch_bytes=sum(gemm_block.scratch_sizes(fields, operand)))
-        self._scratch = scratch(fields.scratch_bytes * threads())
+        self._to_minima = fields.scratch_bytes * threads()
+        self._scratch = scratch(self._to_minima + chunks * operand.itemsize)
         kernel = gemm_block.kernel(
             operand,
             dtype,
@@ -168,7 +174,7 @@ class Gemm:
         units = batches * slices * fields.row_blocks * fields.column_blocks
         multiplies = min(rows, block_rows) * block_columns * slice_depth
         self._launch = planned(
-            kernel, fields, "QQQQA", units, ceil_div(multiplies, _MULTIPLIES_PER_ELEMENT)
+            kernel, fields, "QQQQQQ", units, ceil_div(multiplies, _MULTIPLIES_PER_ELEMENT)
         )
 
     def __call__(
@@ -178,6 +184,11 @@ class Gemm:
         target = c if self._slices is None else empty(self._slices.layout)
         to_a, to_b, to_c = self._skips
         at_a, at_b, at_c = a.address + to_a, b.address + to_b, target.address + to_c
-        self._launch(at_a, at_b, at_c, bias.address if bias else 0, empty(self._scratch))
+        room = empty(self._scratch)
+        minima = room.address + self._to_minima
+        if self._scan is not None:
+            self._scan(at_a, minima)
+        self._launch(at_a, at_b, at_c, bias.address if bias else 0, room.address, minima)
+        del room  # The sum of the slices can use its memory.
         if self._slices is not None:
             self._slices.sum_into(device, target, c)

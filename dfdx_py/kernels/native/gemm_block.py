@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dfdx_py.dtypes import DType
 from dfdx_py.kernels.blocks import ALIGNMENT
 from dfdx_py.kernels.memo import memoize
-from dfdx_py.kernels.native import storage
+from dfdx_py.kernels.native import storage, subnormals
 from dfdx_py.kernels.native.gemm_parts import (
     GROUP_ROWS,
     TILE_ROWS,
@@ -51,14 +51,17 @@ class Fields(NamedTuple):
     strip_depths: Table
     terms_ahead: Word
     """How many terms of the next rows of A each tile asks memory for."""
+    chunks: Word
+    """How many minima a scan of all of A has left. With 0, each tile's rows are scanned."""
 
 
 def scratch_sizes(plan: Fields, operand: type[DType]) -> list[Word]:
-    """Bytes of a thread's row offsets (A, C), depth offsets (A, B), panels, sums and strips."""
+    """Bytes of a thread's row offsets (A, C), depth offsets (A, B), panels, sums, strips, keys."""
     rows, columns, depth = plan.block_rows, plan.block_columns, plan.block_depth
     line, sums = depth * operand.itemsize, plan.sums * operand.compute.itemsize
     sizes = [rows * 8] * 2 + [depth * 8] * 2 + [line * columns, sums, line * plan.copied_rows]
-    return [round_up(size, ALIGNMENT) for size in sizes]
+    keys = columns // panel_columns(operand.compute) * subnormals.LANES * 2
+    return [round_up(size, ALIGNMENT) for size in (*sizes, keys)]
 
 
 @memoize()
@@ -71,6 +74,7 @@ def kernel(
 ) -> int:
     """A has the dtype `operand`, B and the bias `dtype`, and C `result`."""
     compute, terms = dtype.compute, terms_per_word(operand)
+    uses_dot = terms == 2
     scalar, lanes, widest = SCALAR[compute], lanes_of(compute), panel_columns(compute)
     k = Kernel("gemm")
     plan = k.fields(Fields)
@@ -98,6 +102,7 @@ def kernel(
         free += size
     a_rows, c_rows, a_depths, b_depths = (area.of("i64") for area in areas[:4])
     panels, sums, strips = areas[4].of(scalar), areas[5].of(scalar), areas[6].of(a.scalar)
+    keys, minima = areas[7].of("i16"), k.next_pointer("i16")
     room = plan.block_depth // terms
 
     def write_out(tile: Pointer, first_row: Value, first_column: Value, count: Value) -> None:
@@ -148,18 +153,50 @@ def kernel(
             for number in range(TILE_ROWS):
                 (a + (a_rows[row + number] + a_depths[term])).prefetch()
 
+    def keys_of(column: Value) -> Pointer:
+        place: Pointer = keys + column // widest * subnormals.LANES
+        return place
+
+    def pack_b(depth: Value) -> None:
+        """For the dot instruction, each panel's keys end up replaced by its smallest exponent."""
+        if uses_dot:
+            with k.loop(0, columns, widest) as column:
+                keys_of(column).store(subnormals.no_keys(k))
+        right_side = b, b_depths, depth, columns, plan.column_stride
+        k.call(pack_panels(dtype, operand, transposed), VOID, *right_side, panels, room, keys)
+        if uses_dot:
+            with k.loop(0, columns, widest) as column:
+                place = keys_of(column)
+                place.of("i64")[0] = subnormals.min_exponent(place.load(subnormals.LANES))
+
+    def scan_rows(row: Value, depth: Value, strip: Value) -> Value:
+        """The smallest exponent in a tile's rows of A."""
+        found, scanner = k.variable(whole_a), subnormals.Scanner(k)
+        with k.when(plan.chunks.equals(0)):
+            with k.when(plan.reading.equals(BY_TERMS)):
+                length = TILE_ROWS * round_up(depth, terms)
+                scanner.scan(found, [Pointer(strip, a.scalar)], length)
+            with k.when(plan.reading.differs(BY_TERMS)):
+                lines = [a + (a_rows[row + number] + a_depths[0]) for number in range(TILE_ROWS)]
+                scanner.scan(found, lines, depth)
+        return subnormals.min_exponent(found)
+
+    if uses_dot:
+        whole_a = k.variable(subnormals.no_keys(k))
+        subnormals.Scanner(k).scan(whole_a, [minima], plan.chunks)
     k.call(list_offsets(), VOID, plan.row_loops, top, rows, a_rows, c_rows)
     with k.loop(rows, round_up(rows, TILE_ROWS)) as spare:
-        a_rows[spare] = a_rows[0]
+        a_rows[spare] = a_rows[rows - 1]
     # With one block of depth nothing is carried over, and every tile can use the same sums.
     carries = (back - front > plan.block_depth).cast("zext", "i64")
     with k.loop(front, back, plan.block_depth) as start:
         depth = k.min(back - start, plan.block_depth)
         k.call(list_offsets(), VOID, plan.depth_loops, start, depth, a_depths, b_depths)
-        right_side = b, b_depths, depth, columns, plan.column_stride
-        k.call(pack_panels(dtype, operand, transposed), VOID, *right_side, panels, room)
+        pack_b(depth)
         with k.loop(0, rows, TILE_ROWS) as row:
             left_side = read_rows(row, depth)
+            if uses_dot:
+                a_exponent = scan_rows(row, depth, left_side[0].get())
             with k.loop(0, columns, widest) as column:
                 count, panel = k.min(columns - column, widest), panels + column * room
                 tile = sums + (row * plan.block_columns + column * TILE_ROWS) * carries
@@ -167,7 +204,13 @@ def kernel(
                     left_side[0].set((a + (left + column)).address)
                 ask_ahead(row + TILE_ROWS, column // widest * plan.terms_ahead, depth)
                 operands = *left_side, round_up(depth, terms) // terms, panel, count
-                k.call(multiply_tile(operand, is_depthwise), VOID, *operands, tile, start - front)
+                multiply = k.address(multiply_tile(operand, is_depthwise))
+                if uses_dot:
+                    # Chosen for each tile, so that the number of threads has no say in it.
+                    flushes = subnormals.may_flush(a_exponent, keys_of(column).of("i64")[0])
+                    widening = k.address(multiply_tile(operand, is_depthwise, widens=True))
+                    multiply = k.select(flushes, widening, multiply)
+                k.call(multiply, VOID, *operands, tile, start - front)
                 with k.when((start + depth).equals(back)):
                     write_out(tile, row, column, count)
     return k.compile()

@@ -6,10 +6,12 @@ instruction, two consecutive terms. `operand` is the dtype of those terms.
 
 from __future__ import annotations
 
+import itertools
+
 from dfdx_py.dtypes import DType, bf16
 from dfdx_py.kernels.blocks import ALIGNMENT
 from dfdx_py.kernels.memo import memoize
-from dfdx_py.kernels.native import storage
+from dfdx_py.kernels.native import storage, subnormals
 from dfdx_py.kernels.native.builder import Builder
 from dfdx_py.kernels.native.host import host, lanes_of
 from dfdx_py.kernels.native.launch import offsets_in, round_up
@@ -36,6 +38,13 @@ def _multiply_add(operand: type[DType], left: Value, right: Value, total: Value)
         return total.k.fma(left, right, total)
     pairs = (words.seen_as("bfloat", 32) for words in (left, right))
     return total.k.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
+
+
+def _term_of(words: Value, half: int | None) -> Value:
+    """The first (0) or second (1) bf16 of each word as an f32, or else the words themselves."""
+    if half is None:
+        return words
+    return (words.bits() & -0x10000 if half else words.bits() << 16).as_float()
 
 
 class _Word:
@@ -78,12 +87,13 @@ def list_offsets() -> int:
 
 
 @memoize()
-def multiply_tile(operand: type[DType], is_depthwise: bool) -> int:
+def multiply_tile(operand: type[DType], is_depthwise: bool, widens: bool = False) -> int:
     """(a, row offsets, depth offsets, words, panel, columns, tile, adds): tile (+)= a @ panel.
 
     `a` is read where it lies, a word at a time, so it needs no packing and may be the
     overlapping windows of an image. If `is_depthwise`, each column has an `a` of its own, and
-    these lie side by side.
+    these lie side by side. If it `widens`, two FMAs, which keep subnormals, replace each dot
+    instruction and add in its order.
     """
     k = Builder("multiply_tile", ADDRESS, ADDRESS, ADDRESS, WORD, ADDRESS, WORD, ADDRESS, WORD)
     a, row_offsets, depth_offsets, depth, panel, count, tile, adds = k.parameters
@@ -92,6 +102,7 @@ def multiply_tile(operand: type[DType], is_depthwise: bool) -> int:
     starts = Pointer(row_offsets, "i64")
     rows = [Pointer(a, SCALAR[operand]) + starts[row] for row in range(TILE_ROWS)]
     zero = k.constant(Type(scalar, lanes), 0)
+    factor, halves = (compute, (1, 0)) if widens else (operand, (None,))
 
     def multiply(width: int) -> None:
         columns = range(0, width, lanes)
@@ -101,19 +112,22 @@ def multiply_tile(operand: type[DType], is_depthwise: bool) -> int:
         def add_terms(first: Value, number: int) -> None:
             offsets = Pointer(depth_offsets, "i64") + first * terms
             line = Pointer(panel, scalar) + first * width
-            for term in range(number):
+            for term, half in itertools.product(range(number), halves):
                 offset = offsets[term * terms]
-                right = {column: (line + (term * width + column)).load(lanes) for column in columns}
+                right = {
+                    column: _term_of((line + (term * width + column)).load(lanes), half)
+                    for column in columns
+                }
                 for row, start in enumerate(rows):
-                    left = (start + offset).load_as(scalar).splat(lanes)
+                    left = _term_of((start + offset).load_as(scalar).splat(lanes), half)
                     for column in columns:
                         if is_depthwise:
                             left = (start + (offset + column)).load(lanes, masks.get(column))
                         total = sums[row, column]
-                        total.set(_multiply_add(operand, left, right[column], total))
+                        total.set(_multiply_add(factor, left, right[column], total))
 
         unrolled = k.word(0)
-        if width == widest and not is_depthwise:
+        if width == widest and not is_depthwise and not widens:
             unrolled = depth - depth % _UNROLL
             with k.loop(0, unrolled, _UNROLL) as first:
                 add_terms(first, _UNROLL)
@@ -193,17 +207,24 @@ def transposed_square(vectors: list[Value]) -> list[Value]:
 
 @memoize()
 def pack_panels(dtype: type[DType], operand: type[DType], transposed: bool) -> int:
-    """(b, depth offsets, depth, columns, column stride, panels, room): row-major copies in words.
+    """(b, depth offsets, depth, columns, column stride, panels, room, keys): copies in words.
 
-    Each panel has `room` for that many words. The last is as wide as its columns, in whole vectors.
+    Each panel is row-major, with `room` for that many words. The last is as wide as its columns, in
+    whole vectors. For the dot instruction, each has a vector of `keys` (see `subnormals`).
     Either the columns of `b` are contiguous or, if it is `transposed`, its depth is.
     """
-    k = Builder("pack_panels", ADDRESS, ADDRESS, WORD, WORD, WORD, ADDRESS, WORD)
-    source, depth_offsets, depth, columns, column_stride, target, room = k.parameters
+    k = Builder("pack_panels", ADDRESS, ADDRESS, WORD, WORD, WORD, ADDRESS, WORD, ADDRESS)
+    source, depth_offsets, depth, columns, column_stride, target, room, keys = k.parameters
     compute, terms = dtype.compute, terms_per_word(operand)
     lanes, widest = lanes_of(compute), panel_columns(compute)
     b, offsets = Pointer(source, SCALAR[dtype]), Pointer(depth_offsets, "i64")
     panels, whole = Pointer(target, SCALAR[compute]), columns - columns % widest
+    scanner = subnormals.Scanner(k) if terms == 2 else None
+
+    def track(column: Value, vectors: list[Value]) -> None:
+        if scanner:
+            place = Pointer(keys, "i16") + column // widest * subnormals.LANES
+            place.store(scanner.merge(place.load(subnormals.LANES), vectors))
 
     if not transposed:
         last_width = round_up(columns - whole, lanes)
@@ -214,10 +235,14 @@ def pack_panels(dtype: type[DType], operand: type[DType], transposed: bool) -> i
                 for line in later:
                     for column in range(0, widest, ALIGNMENT // dtype.itemsize):
                         (line + (left + column)).prefetch()
-                (panels + (left * room + step * widest)).store(word.along(b, Span(left, widest)))
+                found = word.along(b, Span(left, widest))
+                (panels + (left * room + step * widest)).store(found)
+                track(left, [found])
             packed = panels + (whole * room + step * last_width)
             for span in storage.spans(k, 0, columns - whole, lanes):
-                (packed + span.start).store(word.along(b + whole, span))
+                found = word.along(b + whole, span)
+                (packed + span.start).store(found)
+                track(whole, [found])
         return k.compile()
 
     def words(raw: Value) -> Value:
@@ -233,6 +258,7 @@ def pack_panels(dtype: type[DType], operand: type[DType], transposed: bool) -> i
         ]
         for span in storage.spans(k, 0, depth, lanes * terms):
             square = [words(storage.load(line, span)) for line in lines]
+            track(left, square)
             for row, vector in enumerate(transposed_square(square)):
                 (packed + (span.start // terms + row) * width).store(vector)
     return k.compile()

@@ -62,8 +62,7 @@ def _processor() -> tuple[str, dict[str, bool]]:
 def host() -> Host:
     most_bits = setting("DFDX_MAX_VECTOR_BITS", 512, 0)
     machine = platform.machine().lower()
-    found = choose(machine, *uninterrupted(_processor), most_bits)
-    return found if setting("DFDX_BF16_DOT", 1, 0) else found._replace(has_bf16_dot=False)
+    return choose(machine, *uninterrupted(_processor), most_bits)
 
 
 @memoize()
