@@ -102,9 +102,11 @@ class Optimizer(Resumable):
 
     def _form(self, state: Mapping[str, Any]) -> dict[str, Any]:
         groups = []
+        options = {key: partial(_option_fault, {}, key) for key in self._defaults}
         for number, group in enumerate(self._groups):
-            saved = peek(state, "param_groups", number)
-            options = {key: partial(_option_fault, saved, key) for key in self._defaults}
+            if "nesterov" in options:  # The one option that must fit the others.
+                saved = peek(state, "param_groups", number)
+                options["nesterov"] = partial(_option_fault, saved, "nesterov")
             groups.append({"params": len(group._params), "initial_lr": is_size, **options})
         return {"param_groups": groups}
 
