@@ -39,7 +39,7 @@ def check_float(x: Tensor, caller: FrameType) -> None:
     if x._node is None:
         return
     asker = _asker(caller.f_code, caller.f_lasti)
-    if asker in ("%", *_PREDICATES) or (asker == "float" and not modes.in_transform):
+    if asker in ("%", "%=", *_PREDICATES) or (asker == "float" and not modes.in_transform):
         return
     check(x, "a conversion to a Python float", "x.item()")
 
