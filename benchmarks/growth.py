@@ -4,6 +4,7 @@ Exits with status 1 if a case takes more than 13 times as long, or more memory t
 """
 
 import argparse
+import functools
 import gc
 import sys
 import tempfile
@@ -24,23 +25,24 @@ def parameters(count):
     return weights, dx.concat(weights).sum().backward()
 
 
-def optimizer_load(count, folder):
+def optimizer_load(count, folder, apart=False):
     weights, grads = parameters(count)
-    opt = optim.Adam(weights)
+    opt = optim.Adam([{"params": [weight]} for weight in weights] if apart else weights)
     opt.step(grads)
     opt.save(folder / "opt.safetensors")
     return lambda: opt.load(folder / "opt.safetensors")
 
 
 def group_per_parameter(count, folder):
+    weights, _ = parameters(count)
+    return lambda: optim.Adam([{"params": [weight]} for weight in weights])
+
+
+def step_of_groups(count, folder):
     weights, grads = parameters(count)
-
-    def work():
-        opt = optim.Adam([{"params": [weight]} for weight in weights])
-        opt.step(grads)
-        opt.load_state_dict(opt.state_dict())
-
-    return work
+    opt = optim.Adam([{"params": [weight]} for weight in weights])
+    opt.step(grads)
+    return lambda: opt.step(grads)
 
 
 def loop_over(rows):
@@ -58,6 +60,8 @@ def sum_of_bytes(size, folder):
 TIMES = {
     "opt.load": (optimizer_load, 500),
     "a group per parameter": (group_per_parameter, 500),
+    "a step of such groups": (step_of_groups, 500),
+    "opt.load of such groups": (functools.partial(optimizer_load, apart=True), 500),
     "x[t]": (loop_over(lambda x: (x[t] for t in range(len(x)))), 300),
     "x[t : t + 3]": (loop_over(lambda x: (x[t : t + 3] for t in range(len(x)))), 300),
     "x[[t]]": (loop_over(lambda x: (x[[t]] for t in range(len(x)))), 300),

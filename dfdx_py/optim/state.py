@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dfdx_py.kernels.array import Array, dense
+from dfdx_py.kernels.array import Array, Layout, dense
 from dfdx_py.kernels.composed import basics
 from dfdx_py.kernels.formulas import Formula, elementwise
 from dfdx_py.kernels.formulas import expression as m
+from dfdx_py.kernels.memo import memoize
 from dfdx_py.kernels.traits import Update
 from dfdx_py.nn.parameter import Parameter
 from dfdx_py.optim.saving import TensorOf, is_count, own_copy, peek
@@ -22,6 +23,11 @@ def refresh(master: Array, parameter: Parameter) -> None:
     device, wide = parameter._device, master.dtype
     (rounded,) = device.map(elementwise.identity, (master,), wide, (parameter.dtype,))
     device.map_into(_refreshed, (master, rounded, parameter._array), wide, (master,))
+
+
+@memoize(256)
+def _form(layout: Layout, names: tuple[str, ...]) -> dict[str, Any]:
+    return {"step": is_count, **dict.fromkeys(names, TensorOf(layout.dtype.compute, layout.shape))}
 
 
 class State:
@@ -72,8 +78,7 @@ class State:
         return entry
 
     def form(self, kept: tuple[str, ...], saved: object) -> dict[str, Any]:
-        check = TensorOf(self.layout.dtype.compute, self.layout.shape)
-        return {"step": is_count, **dict.fromkeys(self._names(kept, peek(saved, "step")), check)}
+        return _form(self.layout, self._names(kept, peek(saved, "step")))
 
     def restored(self, kept: tuple[str, ...], saved: Mapping[str, Any]) -> State:
         state, device = State(self.parameter), self.parameter._device
