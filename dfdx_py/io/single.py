@@ -124,9 +124,9 @@ class File:
                         f"Convert it to one of {', '.join(_READABLE)}."
                     )
                 try:
-                    shape = checks.shape(origin, shape)
+                    shape = checks.shape("", shape)  # A name for each tensor would flood its cache.
                 except DfdxError as error:
-                    raise FileFormatError(str(error)) from None
+                    raise FileFormatError(f"{origin}{error}") from None
                 return _Entry(origin, shape, np.dtype(_READABLE[code]), self, self._start + offset)
         raise FileFormatError(f"{origin} has a damaged entry. Save or copy the file again.")
 
