@@ -75,8 +75,8 @@ def test_flan_t5_gets_the_finding_of_our_own_and_a_plan_that_holds_in_pytorch():
     first = plan.report.findings[0]
     assert (first.path, first.cause) == ("encoder.block.6.layer.1.DenseReluDense.wo", "overflow")
     mixed = interop.apply_to_torch(plan, module)
-    wide = sum(p.numel() for p in mixed.parameters() if p.dtype is not torch.float16)
-    assert wide <= 0.03 * sum(p.numel() for p in mixed.parameters())
+    assert plan.ranges == "proved"
+    assert {each.dtype for each in mixed.parameters()} == {torch.float16}
     tokens = [each.generate(inputs["input_ids"], max_length=8).tolist() for each in (mixed, module)]
     assert tokens[0] == tokens[1]
     with torch.no_grad():
