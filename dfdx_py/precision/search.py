@@ -264,6 +264,9 @@ class _Search:
             # No output of one call shows that a state has stopped moving.
             if finding.stage == "state" and finding.subject is not None:
                 choices = choices.plus({("storage", finding.subject), *_ops(finding.path)})
+            # Nor need a sample reach the zero or the masked row that such a number is there for.
+            if finding.cause == "constant":
+                choices = choices.plus(_ops(finding.path))
         while True:
             self._in_both = False
             choices = self._accurate(choices)
@@ -273,7 +276,10 @@ class _Search:
             unproved = ranges.unproved(choices) - choices.chosen if ranges.is_narrower else None
             if not unproved:
                 return choices
-            choices = self._completed(choices, unproved)
+            # A product is often unproved only because a cheap op before it is.
+            work = _work(self._experiment)
+            cheap = {(kind, path) for kind, path in unproved if not work[path]}
+            choices = self._completed(choices, cheap or unproved)
 
     def _completed(self, choices: Choices, more: set[Choice]) -> Choices:
         """With `more`, and with both operands and results wide where one alone saves nothing."""

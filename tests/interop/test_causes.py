@@ -120,3 +120,11 @@ def test_a_gradient_that_is_nan_only_in_pytorch(function, cause):
 def test_an_imported_model_casts_for_itself():
     module = Fn(lambda self, x: x * self.scale + torch.ones(4), scale=torch.ones(4))
     assert compared(module, normal(2, 4)).findings == ()
+
+
+def test_a_plan_keeps_an_epsilon_that_its_sample_does_not_need():
+    unit = fn(lambda x: nn.functional.normalize(x, dim=-1))
+    module = nn.Sequential(nn.Embedding(9, 8, padding_idx=0), unit, nn.Linear(8, 4))
+    plan, ids = interop.plan(module, torch.arange(1, 9)[None], proof_length=16), torch.arange(8)
+    assert copy.deepcopy(module).half()(ids).isnan().any()
+    assert error(interop.apply_to_torch(plan, module)(ids), module(ids)) < 2e-3

@@ -80,3 +80,47 @@ def test_unscaled_fp8_passes_only_if_it_works():
         plan = precision.plan(model, COMMON, dtype="fp8_e4m3")
     assert (plan.metric, plan.tolerance) == ("kl", 5e-3)
     assert dx.isfinite(plan.apply(model)(EVERY)).all()
+
+
+def _norm(x):
+    return dx.linalg.vector_norm(x, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda x: x / dx.maximum(_norm(x), 1e-12),
+        lambda x: x / (_norm(x) + 1e-8),
+        lambda x: x / dx.sqrt((x * x).mean(-1, keepdims=True) + 1e-8),
+        lambda x: (x - x.mean(-1, keepdims=True)) / (x.std(-1, keepdims=True) + 1e-8),
+    ],
+)
+def test_an_epsilon_that_f16_lacks_still_guards_a_row_of_zeros(normalise):
+    dx.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(100, WIDTH, padding_idx=0), Step(normalise), linear(1))
+    plan = precision.plan(model, COMMON + 1, proof_length=16)
+    assert (plan.wide, plan.narrow_work, plan.ranges) == (("1",), 1, "proved")
+    assert relative_error(plan.apply(model)(EVERY), model(EVERY)) < 2e-3
+
+
+class MasksOnlyPadding(nn.Module):
+    def __init__(self, length):
+        super().__init__()
+        self.table, self.length = nn.Embedding(100, WIDTH), length
+
+    def forward(self, ids, mask):
+        assert self.length in (None, ids.shape[1])
+        x = self.table(ids)
+        scores = x @ x.swapaxes(1, 2) / WIDTH
+        if not mask.all():
+            scores = scores + (1 - mask[:, None].to(scores.dtype)) * -1e9
+        return nn.functional.softmax(scores, -1) @ x
+
+
+@pytest.mark.parametrize("length", [None, 6])
+def test_the_proof_takes_the_branch_for_padding_that_its_sample_lacks(length):
+    dx.manual_seed(0)
+    model = MasksOnlyPadding(length)
+    plan = precision.plan(model, COMMON, COMMON >= 0, proof_length=16)
+    assert dx.isnan(model.to(f16)(COMMON, COMMON > 7)).any()
+    assert relative_error(plan.apply(model)(COMMON, COMMON > 7), model(COMMON, COMMON > 7)) < 2e-3

@@ -13,6 +13,9 @@ from dfdx_py.tensor import Tensor, nesting
 
 _SHORT = 8
 
+PADDINGS = {"none": slice(0), "first": slice(1), "last": slice(-1, None), "all": slice(None)}
+"""The positions that a probe may hide."""
+
 
 def tensors_of(batch: Batch) -> list[Tensor]:
     return list(nesting.tensors_in((batch.args, batch.kwargs)))
@@ -75,6 +78,22 @@ def resized(
             np.ix_(*(np.arange(n) % m for n, m in zip(shape, x.shape, strict=True)))
         ]
         return Tensor(x._device.from_numpy(picked.astype(x.dtype.numpy)), x._device)
+
+    args, kwargs = nesting.mapped(changed, (batch.args, batch.kwargs))
+    return Batch(*args, **kwargs)
+
+
+def padded(batch: Batch, hidden: str) -> Batch:
+    """With 0 in these positions of every sequence, and 1 in a mask's others."""
+    sequences = sequences_of(batch)
+
+    def changed(x: Tensor) -> Tensor:
+        if not any(x is each for each in sequences):
+            return x
+        values = x.numpy()
+        values = np.ones_like(values) if values.max() <= 1 else values.copy()
+        values[..., PADDINGS[hidden]] = 0
+        return Tensor(x._device.from_numpy(values), x._device)
 
     args, kwargs = nesting.mapped(changed, (batch.args, batch.kwargs))
     return Batch(*args, **kwargs)

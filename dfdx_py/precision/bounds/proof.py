@@ -16,12 +16,22 @@ from dfdx_py.dtypes import bool_
 from dfdx_py.precision.batch import Batch
 from dfdx_py.precision.bounds import elementwise, inputs, moves, products, reductions  # noqa: F401
 from dfdx_py.precision.bounds.rules import Op
-from dfdx_py.precision.bounds.tape import Recorder, Ref, Step, Tape, UnknownError, merged, replaced
+from dfdx_py.precision.bounds.tape import (
+    Recorder,
+    Ref,
+    Site,
+    Step,
+    Tape,
+    UnknownError,
+    merged,
+    replaced,
+)
 from dfdx_py.precision.bounds.values import Bound, constant
 from dfdx_py.precision.choices import Choices, Extent
 from dfdx_py.precision.experiment import Experiment
 from dfdx_py.precision.formats import NATIVE, Format
 from dfdx_py.tensor.ops import indexing, random, sampling
+from dfdx_py.tensor.ops.elementwise import divide
 
 _RANDOM = frozenset(
     inspect.unwrap(op)
@@ -31,7 +41,7 @@ _RANDOM = frozenset(
     )
 )
 
-_GETITEM = inspect.unwrap(indexing.getitem)
+_GETITEM, _DIVIDE = inspect.unwrap(indexing.getitem), inspect.unwrap(divide)
 
 _CONSTANT, _FROM_TOKENS, _FROM_FLOATS = range(3)
 """What a value depends on."""
@@ -62,10 +72,11 @@ class Analysis:
         self.bounds: dict[int, Bound] = {}
         """Those of the last tape's results, by their numbers."""
         self._origins: dict[int, int] = {}
+        self._makers: dict[int, Site] = {}
 
     def follow(self, tape: Tape) -> None:
         """Raises UnknownError if Python code saw a value that could have chosen other ops."""
-        self.bounds, self._origins = {}, {}
+        self.bounds, self._origins, self._makers = {}, {}, {}
         with np.errstate(all="ignore"):
             for step in tape.steps:
                 self._step(step)
@@ -109,6 +120,18 @@ class Analysis:
         self.narrow[path] = self.narrow[path].including(narrow)
         self.extents[path] = self.extents[path].including(Extent(**{kind: x.size if shows else 0}))
 
+    def _note_divisor(self, site: Site, ref: Ref, x: Bound) -> None:
+        """A narrow format may round a divisor's epsilon away, and no bound shows a 0 / 0."""
+        if not ((x.low <= 0) & (x.high >= 0)).any():
+            return
+        maker = self._makers.get(min(ref.numbers), site) if ref.numbers else site
+        for each in site, maker:
+            sizes = (
+                self._if_narrow(math.inf, format) if format else 0
+                for format in (each.operands, each.results[0])
+            )
+            self.narrow[each.path] = self.narrow[each.path].including(Extent(*sizes))
+
     def _step(self, step: Step) -> None:
         site, largest = step.site, self._choices.wide.max
         origins = [_FROM_FLOATS if site.run in _RANDOM else _CONSTANT]
@@ -131,21 +154,23 @@ class Analysis:
 
         args, kwargs = replaced((step.args, step.kwargs), operand)
         origin = max(origins)
+        if site.run is _DIVIDE and isinstance(args[-1], Bound) and step.args[-1].dtype.is_float:
+            self._note_divisor(site, step.args[-1], args[-1])
         if any(site.results):
             op = Op(site, [ref.shape for ref in step.results])
             results = op.results(args, kwargs, largest)
             for ref, x, format in zip(step.results, results, site.results, strict=True):
-                self.bounds[min(ref.numbers)] = x
+                self.bounds[min(ref.numbers)], self._makers[min(ref.numbers)] = x, site
                 if format and (not x.weight or x.size > format.max):
                     self._note(site.path, "results", x, format)
             origin = _FROM_FLOATS if origin else _CONSTANT
         self._origins.update({min(ref.numbers): origin for ref in step.results})
 
 
-def _attempt(recorder: Recorder, batch: Batch) -> Tape | None:
+def _attempt(recorder: Recorder, batch: Batch, hidden: str | None = None) -> Tape | None:
     """None if the model refuses the batch, which its own code may do with any exception."""
     try:
-        return recorder.record(batch)
+        return recorder.record(batch if hidden is None else inputs.padded(batch, hidden))
     except MemoryError:
         raise
     except Exception:
@@ -175,12 +200,12 @@ def _of_any_length(
     """The longest length and the groups of tapes to merge, or None if the probes are refused."""
 
     @functools.cache
-    def long(length: int) -> Tape | None:
-        return _attempt(recorder, inputs.long_probe(batch, length, varies_rows=varies_rows))
+    def long(length: int, hidden: str | None = None) -> Tape | None:
+        return _attempt(recorder, inputs.long_probe(batch, length, varies_rows=varies_rows), hidden)
 
-    def short(length: int) -> list[Tape]:
+    def short(length: int, hidden: str | None = None) -> list[Tape]:
         probes = inputs.short_probes(batch, length, varies_rows=varies_rows)
-        tapes = [tape for probe in probes if (tape := _attempt(recorder, probe))]
+        tapes = [tape for probe in probes if (tape := _attempt(recorder, probe, hidden))]
         return tapes if len(tapes) == len(probes) else []
 
     tapes = short(wanted) or short(accepted)
@@ -194,8 +219,18 @@ def _of_any_length(
     # A single token often takes a path of its own.
     single = short(1)
     if single and single[0].sites != longest.sites:
-        return length, [[*tapes, longest], single]
-    return length, [[*tapes, longest, *single]]
+        groups = [[*tapes, longest], single]
+    else:
+        groups = [[*tapes, longest, *single]]
+    # Python code that looks at a mask may run other ops for other padding.
+    for hidden in inputs.PADDINGS if longest.reads else ():
+        if (others := short(length, hidden)) and _is_new(others, groups):
+            groups.append([*others, *filter(None, [long(length, hidden)])])
+    return length, groups
+
+
+def _is_new(tapes: list[Tape], groups: list[list[Tape]]) -> bool:
+    return all(tapes[0].sites != group[0].sites for group in groups)
 
 
 def prove(experiment: Experiment, choices: Choices, length: int) -> Proof | None:
@@ -213,10 +248,8 @@ def prove(experiment: Experiment, choices: Choices, length: int) -> Proof | None
         )
         if not found:
             covered, any_shorter = given, False
-            groups = [
-                [recorder.record(same[0]), *_with_other_tokens(recorder, same)]
-                for same in inputs.grouped(batches, lambda x: (x.dtype, x.shape))
-            ]
+            shapes = inputs.grouped(batches, lambda x: (x.dtype, x.shape))
+            groups = [group for same in shapes for group in _of_fixed_length(recorder, same)]
             break
         covered = found[0]
         groups += found[1]
@@ -232,8 +265,16 @@ def prove(experiment: Experiment, choices: Choices, length: int) -> Proof | None
     return Proof(covered, any_shorter, dict(analysis.extents), dict(analysis.narrow))
 
 
-def _with_other_tokens(recorder: Recorder, same: list[Batch]) -> list[Tape]:
-    """For a model of fixed lengths, which may still take any number of rows."""
+def _of_fixed_length(recorder: Recorder, same: list[Batch]) -> list[list[Tape]]:
+    """The groups of tapes for batches of one shape. The model may still take other rows."""
     probes = [inputs.resized(same[-1], rows, None, shift=1) for rows in (None, 2, 3)]
-    tapes = [tape for probe in probes if (tape := _attempt(recorder, probe))]
-    return tapes or [recorder.record(same[-1])]
+
+    def recorded(hidden: str | None) -> list[Tape]:
+        return [tape for probe in probes if (tape := _attempt(recorder, probe, hidden))]
+
+    first = recorder.record(same[0])
+    groups = [[first, *(recorded(None) or [recorder.record(same[-1])])]]
+    for hidden in inputs.PADDINGS if first.reads else ():
+        if (others := recorded(hidden)) and _is_new(others, groups):
+            groups.append(others)
+    return groups
