@@ -59,7 +59,7 @@ SUMS_INFINITIES = "bilinear|bcewith|with_logits"
 """Entries that sum their terms in another order, so that one has NaN for the other's infinity."""
 STATED = {
     "^(sign|sgn)$": "the sign of NaN is NaN",
-    "^(byte|int|long)$": "a cast to an integer clamps, and NaN gives 0",
+    "^(byte|int|long|to)$": "a cast to an integer clamps, and NaN gives 0",
 }
 """The same for other values, on inputs that are not the sample's own."""
 
@@ -231,39 +231,33 @@ def compare_values(
         for pattern, why in (stated | STATED_NAN if y[off].isnan().all() else stated).items():
             if re.search(pattern, name.lower()):
                 return "stated difference", f"{why}: {seen}"
+        if variant == "nan" and name == "cdist" and x[off].isnan().all():
+            return "stated difference", f"NaN propagates through a maximum: {seen}"
         if (
             variant == "inf"
             and re.search(SUMS_INFINITIES, name.lower())
             and not (x + y)[off].isfinite().any()
         ):
             return "stated difference", f"infinities are summed in another order: {seen}"
-        if is_signed_zero(call, inputs, number, x):
-            return "stated difference", f"-0 is less than +0: {seen}"
-        if not y.is_floating_point() and is_tie(found, wanted, inputs):
+        if re.search("sort|topk", name) and is_tie(x, y, inputs):
             return "stated difference", f"equal values keep their order: {seen}"
-        if y.dtype is torch.float32 and is_more_exact(call, inputs, number, x, y, off):
+        if (
+            y.is_floating_point()
+            and y.itemsize < 8
+            and is_more_exact(call, inputs, number, x, y, off)
+        ):
             return "stated difference", f"closer to PyTorch's f64: {seen}"
         return "wrong value", seen
     return None
 
 
-def is_signed_zero(call: Call, inputs: list[Any], number: int, x: Any) -> bool:
-    """Whether these are the positions that PyTorch gives once each -0 is just below 0."""
-    if x.is_floating_point() or not (inputs and inputs[0].is_floating_point()):
-        return False
-    lowered = torch.where((inputs[0] == 0) & inputs[0].signbit(), -1e-30, inputs[0])
-    return bool(torch.equal(in_torch(call, [lowered, *inputs[1:]])[0][number], x))
-
-
-def is_tie(found: list[Any], wanted: list[Any], inputs: list[Any]) -> bool:
-    """Whether these are values with their positions, and ours pick the same values."""
-    if len(found) != 2 or found[0].ndim != inputs[0].ndim:
-        return False
-    for dim in range(inputs[0].ndim):
+def is_tie(found: Any, wanted: Any, inputs: list[Any]) -> bool:
+    """Whether these are positions, which pick the same values along some axis."""
+    for dim in range(found.ndim if inputs else 0):
         try:
-            if not far(inputs[0].gather(dim, theirs(found[1])), wanted[0], 0).any():
+            if not far(inputs[0].gather(dim, found), inputs[0].gather(dim, wanted), 0).any():
                 return True
-        except RuntimeError:
+        except (RuntimeError, IndexError):
             continue
     return False
 
@@ -354,6 +348,16 @@ def refusal(error: DfdxError) -> Finding:
     return "internal error", text[:200]
 
 
+def overflows(call: Call) -> bool:
+    """Whether PyTorch gives an infinity that it does not give in f64."""
+    examples = call.examples()
+    if not any(x.dtype is torch.float16 for x in examples):
+        return False
+    wide = [x.double() if x.is_floating_point() else x for x in examples]
+    outputs = zip(in_torch(call, examples)[0], in_torch(call, wide)[0], strict=True)
+    return any((x.isinf() & y.isfinite()).any() for x, y in outputs)
+
+
 def examine(name: str, call: Call, dtype: Any, device: Any) -> Iterator[Finding]:
     examples = call.examples()
     try:
@@ -365,7 +369,7 @@ def examine(name: str, call: Call, dtype: Any, device: Any) -> Iterator[Finding]
         tolerance = math.inf if UNDEFINED.search(name) else None
         model = imported(call, Batch(*examples), tolerance=tolerance, device=device)
     except DfdxError as error:
-        yield refusal(error)
+        yield ("refusal", f"PyTorch overflows: {error}") if overflows(call) else refusal(error)
         return
     except Exception as error:
         yield crash(error)

@@ -27,6 +27,7 @@ from dfdx_py.tensor.ops.logic import isnan
 
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-2}
 """By the size in bytes of the narrowest float that the model computes in."""
+_TOPK = torch.topk, torch.Tensor.topk, torch.ops.aten.topk, torch.ops.aten.topk.default
 _FIRST_CALL = (
     "A translation is wrong, or the forward pass does something that torch.export does not see."
 )
@@ -61,7 +62,7 @@ class _Canonical(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function in (torch.topk, torch.Tensor.topk):
+        if function in _TOPK:
             return _stable_topk(*args, **(kwargs or {})) if result[0].ndim else result
         if function in (torch.sort, torch.Tensor.sort, torch.argsort, torch.Tensor.argsort):
             named = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
@@ -70,8 +71,9 @@ class _Canonical(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _stable_topk(
-    input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **_: Any
+    input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **others: Any
 ) -> Any:
+    dim = others.get("axis", dim)
     ranked = torch.sort(input, dim=dim, descending=largest, stable=True)
     return torch.return_types.topk([x.narrow(dim, 0, k).contiguous() for x in ranked])
 

@@ -68,6 +68,7 @@ def test_empty_tensors():
         return {
             "pools": (F.avg_pool3d(x, 2), F.max_pool3d(x, 2), F.adaptive_avg_pool3d(x, 1)),
             "shuffle": F.pixel_shuffle(x.new_zeros(1, 4, 2, 0), 2),
+            "chunks": x.chunk(3),
             "norm": F.batch_norm(x, None, None, training=True),
             "gather": x.new_ones(3).gather(0, x.new_zeros(2, 0).long()),
         }
@@ -89,6 +90,9 @@ def boundaries(x, p):
         "same length": F.interpolate(image[None], scale_factor=1.1, mode="trilinear"),
         "count": F.normalize(x, 0, 0).detach(),
         "weight norm": torch._weight_norm(image[0] + 1, p.view(1, 6, 1), 1),
+        "falling cuts": x.tensor_split([3, 1, 9]),
+        "linear": (F.linear(image, p), F.linear(x, image[0, 0], p[3])),
+        "divergence": F.kl_div(x[:, None], p + 1, reduction="sum"),
         "broadcast": x.masked_scatter(image[0, 0] > 0, image).detach(),
     }
 
@@ -219,6 +223,7 @@ def overwritten(self, x, wide):
         lambda self, x, wide: self.shift(x.double() + 1e9),
         lambda self, x, wide: (wide > BIG, wide.argmax(), torch.cat([x, wide])),
         lambda self, x, wide: (x * wide[0], x / 10 == torch.tensor(0.1, dtype=f64)),
+        lambda self, x, wide: (torch.cat([wide[:0], x[None]], 1), x.slice_scatter(x.long())),
         overwritten,
     ],
 )
@@ -261,6 +266,14 @@ def test_the_check_accepts_ties_in_topk(options):
     module = fn(lambda scores, x: x[scores.topk(3, **options).indices])
     scores, x = torch.zeros(40), normal(40)
     assert_same(on_numpy(module, scores, x)(scores, x), x[:3])
+
+
+def test_the_two_zeros_are_a_tie():
+    def run(x):
+        return (x * 0).argmax(), (x * -0.0).argmin(), (x * 0).max(0).indices
+
+    x = torch.tensor([-1.0, 2])
+    assert_same(on_numpy(fn(run), x)(x), run(x))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

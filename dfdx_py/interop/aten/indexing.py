@@ -20,7 +20,7 @@ from dfdx_py.interop.aten.registry import (
     scalars_too,
     table,
 )
-from dfdx_py.interop.aten.shapes import along, slicing
+from dfdx_py.interop.aten.shapes import along, broadcast, slicing
 from dfdx_py.precision.casting import current_caster
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.dispatch import record
@@ -55,10 +55,6 @@ def added(x: Tensor, key: Any, values: Tensor) -> Tensor:
     if x.dtype is dx.bool:
         return x.to(dx.i64).at[key].add(values.to(dx.i64)) != 0
     return x.at[key].add(values)
-
-
-def _broadcast(*tensors: Tensor) -> Any:
-    return TRANSLATIONS["aten.broadcast_tensors"](tensors)
 
 
 def _corner(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -125,7 +121,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: flo
 
 @aten("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
-    x, mask = _broadcast(x, mask)
+    x, mask = broadcast(x, mask)
     return x.at[mask].set(source.reshape(source.size)[: int(mask.sum())])
 
 
@@ -175,10 +171,10 @@ table(
             if dim is None
             else dx.take_along_axis(x, index, dim)
         ),
-        "masked_select": lambda x, mask: operator.getitem(*_broadcast(x, mask)),
+        "masked_select": lambda x, mask: operator.getitem(*broadcast(x, mask)),
         "index_copy index_fill": lambda x, dim, at, new: x.at[along(x, dim, at)].set(like(x, new)),
-        "select_scatter": lambda x, new, dim, index: x.at[along(x, dim, index)].set(new),
-        "slice_scatter": lambda x, new, *where: x.at[slicing(x, *where)].set(new),
+        "select_scatter": lambda x, new, dim, index: x.at[along(x, dim, index)].set(like(x, new)),
+        "slice_scatter": lambda x, new, *where: x.at[slicing(x, *where)].set(like(x, new)),
         "where.default nonzero_numpy": lambda x: dx.unstack(_nonzero(_line(x)), 1),
         "zero": dx.zeros_like,
     }

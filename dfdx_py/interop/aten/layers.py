@@ -41,6 +41,13 @@ def _addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
     return _whole_product(x, a, b, beta, alpha)
 
 
+@aten("linear")
+def _linear(x: Tensor, weight: Tensor, bias: Optional) -> Any:
+    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return F.linear(x, weight, bias)
+    return x @ weight.T if bias is None else _whole_product(bias, x, weight.T, 1, 1)
+
+
 @aten("tensordot")
 def _tensordot(a: Tensor, b: Tensor, of_a: list[int], of_b: list[int]) -> Tensor:
     left = [chr(ord("a") + axis) for axis in range(a.ndim)]
@@ -184,7 +191,6 @@ def _einsum(equation: str, operands: Sequence[Tensor], *, path: Any = None) -> T
 
 table(
     {
-        "linear": F.linear,
         "matmul mm bmm mv dot vdot": dx.matmul,
         "outer": promoting(dx.outer),
         "einsum": _einsum,

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import dfdx_py as dx
-from dfdx_py.interop.aten.registry import adapt, aten, floats_only, fused, on_floats, table
+from dfdx_py.interop.aten.registry import adapt, aten, floats_only, fused, like, on_floats, table
+from dfdx_py.interop.aten.shapes import broadcast
 from dfdx_py.nn import functional as F
 from dfdx_py.tensor import Tensor
 
@@ -27,6 +28,7 @@ def _reduced(losses: Tensor, how: int) -> Tensor:
 def _cross_entropy(
     x: Tensor, target: Tensor, weight: Optional, how: int, ignored: int, smoothing: float
 ) -> Tensor:
+    weight = None if weight is None else like(x, weight)
     return F.cross_entropy(
         x, target, weight, ignore_index=ignored, reduction=_NAMES[how], label_smoothing=smoothing
     )
@@ -94,7 +96,7 @@ table(
             x, y, reduction=_NAMES[how], beta=beta
         ),
         "kl_div": lambda x, y, how, log_target=False: F.kl_div(
-            x, y, reduction=_NAMES[how], log_target=log_target
+            *broadcast(x, y), reduction=_NAMES[how], log_target=log_target
         ),
     }
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import dfdx_py as dx
-from dfdx_py.interop.aten.registry import TRANSLATIONS, Translation, aten
+from dfdx_py.interop.aten.registry import TRANSLATIONS, Translation, aten, on_floats
 from dfdx_py.tensor import Tensor
 from dfdx_py.tensor.ops.recurrence import recur
 
@@ -58,5 +58,5 @@ def _recurrent(*arguments: Any) -> Any:
 
 TRANSLATIONS["dfdx_py.recurrent"] = _recurrent
 for _name, _kind in {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}.items():
-    aten(f"{_name}.input")(_layers(_name, _kind))
-    aten(f"{_name}_cell")(_cell(f"{_name}_cell", _kind))
+    aten(f"{_name}.input")(on_floats(_layers(_name, _kind)))
+    aten(f"{_name}_cell")(on_floats(_cell(f"{_name}_cell", _kind)))

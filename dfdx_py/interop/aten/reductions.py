@@ -53,6 +53,11 @@ def _logical(reduce: Translation) -> Translation:
     return run
 
 
+def _first(find: Translation) -> Translation:
+    """To PyTorch -0 and +0 are a tie, as in `(x * mask).argmax()`. Adding 0 makes them the same."""
+    return lambda x, *args, **kwargs: find(x + 0.0 if x.dtype.is_float else x, *args, **kwargs)
+
+
 def _with_positions(find: Translation) -> Translation:
     """The gradient goes to the position that is returned, and is not shared among ties."""
 
@@ -94,11 +99,11 @@ table(
         "amin min.default": _reducing(dx.min),
         "any": _logical(dx.any),
         "all": _logical(dx.all),
-        "argmax": _reducing(dx.argmax),
-        "argmin": _reducing(dx.argmin),
+        "argmax": _reducing(_first(dx.argmax)),
+        "argmin": _reducing(_first(dx.argmin)),
         "logsumexp special_logsumexp": on_floats(_reducing(dx.logsumexp)),
-        "max.dim": _with_positions(dx.argmax),
-        "min.dim": _with_positions(dx.argmin),
+        "max.dim": _with_positions(_first(dx.argmax)),
+        "min.dim": _with_positions(_first(dx.argmin)),
         "nansum": lambda x, dim, keepdim: _sum(dx.where(dx.isnan(x), 0, x), dim, keepdim),
         "count_nonzero": lambda x, dim: _sum(x != 0, dim),
         "trace": whole("trace", lambda x: dx.tril(dx.triu(x)).sum()),

@@ -58,10 +58,16 @@ def _split(x: Tensor, sizes: int | list[int], dim: int) -> Sequence[Tensor]:
     return dx.split(x, indices=list(itertools.accumulate(sizes[:-1])), axis=dim)
 
 
+@aten("chunk", "unsafe_chunk")
+def _chunk(x: Tensor, count: int, dim: int) -> Any:
+    return _split(x, math.ceil(x.shape[dim] / count) or [0] * count, dim)
+
+
 @aten("tensor_split.sections", "tensor_split.indices")
 def _tensor_split(x: Tensor, cuts: int | list[int], dim: int) -> Any:
     if isinstance(cuts, list):
-        return dx.split(x, indices=cuts, axis=dim)
+        ends = itertools.pairwise([0, *cuts, None])  # Pieces overlap where the cuts fall.
+        return [x[slicing(x, dim, start, end, 1)] for start, end in ends]
     size, longer = divmod(x.shape[dim], cuts)
     return _split(x, [size + (piece < longer) for piece in range(cuts)], dim)
 
@@ -72,9 +78,13 @@ _stack = promoting(lambda parts, dim: dx.stack(parts, dim[0]), "stack")
 
 @aten("cat", "concat", "concatenate")
 def _cat(parts: list[Tensor], dim: int) -> Any:
-    # An empty vector joins anything, as a cache's first step relies on. The axis goes in a list,
-    # so that it is not taken for an operand.
-    return _concat([x for x in parts if x.shape != (0,)] or parts, [dim])
+    # An empty vector joins anything, as a cache's first step relies on. Only its dtype counts.
+    full = [x for x in parts if x.shape != (0,)] or parts
+    for x in parts:
+        if x.shape == (0,) and x.dtype is not full[0].dtype:
+            axis, shape = dim % full[0].ndim, full[0].shape
+            full = [*full, x.reshape(*shape[:axis], 0, *shape[axis + 1 :])]
+    return _concat(full, [dim])  # In a list, so that the axis is not taken for an operand.
 
 
 @aten("narrow.default")
@@ -118,10 +128,9 @@ def _meshgrid(lines: list[Tensor], *, indexing: str = "ij") -> list[Tensor]:
     ]
 
 
-@aten("broadcast_tensors")
-def _broadcast_tensors(tensors: list[Tensor]) -> list[Tensor]:
+def broadcast(*tensors: Tensor) -> list[Tensor]:
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
-    return [dx.broadcast_to(x, shape) for x in tensors]
+    return [x if x.shape == shape else dx.broadcast_to(x, shape) for x in tensors]
 
 
 @aten("repeat_interleave.self_int", "repeat_interleave.self_Tensor")
@@ -156,6 +165,7 @@ table(
         "to": as_dtype,
         "view.default reshape _unsafe_view": dx.reshape,
         "view_as reshape_as": lambda x, other: x.reshape(other.shape),
+        "broadcast_tensors": lambda tensors: broadcast(*tensors),
         "expand_as": lambda x, other: dx.broadcast_to(x, other.shape),
         "flatten": lambda x, start, end: dx.flatten(x, start, end) if x.ndim else x.reshape(1),
         "ravel": lambda x: x.reshape(-1),
@@ -170,7 +180,6 @@ table(
         "slice": lambda x, dim, start, end, step: x[slicing(x, dim, start, end, step)],
         "select": lambda x, dim, index: x[along(x, dim, index)],
         "unbind": dx.unstack,
-        "chunk unsafe_chunk": lambda x, n, dim: _split(x, math.ceil(x.shape[dim] / n), dim),
         "stack": lambda parts, dim: _stack(parts, [dim]),
         "vstack": lambda parts: _cat([_with_axes(x, 2) for x in parts], 0),
         "hstack": lambda parts: _cat([_with_axes(x, 1) for x in parts], int(parts[0].ndim > 1)),
