@@ -104,7 +104,7 @@ def captured(
         labelling = Labelling(twin, probing, original, carries)
         gradients = labelling.gradients
         twin._call_impl = functools.partial(
-            _flat_call, twin._call_impl, labelling, outputs, structure
+            _flat_call, _writing_back(twin, labelling), labelling, outputs, structure
         )
         try:
             exported = _exported(twin, args, kwargs, dynamic)
@@ -126,6 +126,33 @@ def captured(
         )
     refusal = gradients.refusal or hidden_gradient(original, (args, kwargs))
     return Capture(exported, structure[-1], dtype, gradients.customs, refusal, gradients.uses_data)
+
+
+def _writing_back(module: Any, labelling: Labelling) -> Any:
+    """Its call, which writes to each buffer that was assigned. Export sees only the root's."""
+    call = module._call_impl
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        parts = list(module.named_modules())[1:]
+        before = [(path, x, *each) for path, x in parts for each in x._buffers.items()]
+        output = call(*args, **kwargs)
+        writes = []
+        for path, part, name, old in before:
+            new = part._buffers.get(name)
+            if new is old or new is None or old is None or len(new.shape) != len(old.shape):
+                continue
+            if all(type(a) is int and a == b for a, b in zip(new.shape, old.shape, strict=True)):
+                part._buffers[name] = old
+                with labelling.inside(path):
+                    writes.append((path, old, new.detach().clone()))
+        if writes:  # The output may be a view of an old value.
+            output = tree_map_only(torch.Tensor, torch.clone, output)
+        for path, old, new in writes:
+            with labelling.inside(path), torch.no_grad():
+                old.copy_(new)
+        return output
+
+    return run
 
 
 def _flat_call(
