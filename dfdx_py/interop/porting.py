@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,21 +14,23 @@ from torch.utils._pytree import tree_map
 from dfdx_py.dtypes import f16
 from dfdx_py.errors import ArgumentError, DfdxError
 from dfdx_py.interop.capture import cloned, isolated, preserved
+from dfdx_py.interop.casting import cast
 from dfdx_py.interop.importing import imported, in_torch
 from dfdx_py.interop.modules import Imported
 from dfdx_py.interop.outputs import Selection, plain, selected
 from dfdx_py.interop.planned import planned, torch_dtype
 from dfdx_py.interop.signature import parameters_of
-from dfdx_py.interop.values import checked_module, ours
+from dfdx_py.interop.values import checked_module, copied, ours
 from dfdx_py.kernels.traits import Device
 from dfdx_py.precision import Batch, Plan
 from dfdx_py.precision.batch import chosen_batches, labelled, with_labels_apart
 from dfdx_py.precision.bounds.inputs import probes
 from dfdx_py.precision.choices import Choices
 from dfdx_py.precision.experiment import Progress
-from dfdx_py.precision.formats import Target, as_format
+from dfdx_py.precision.formats import Format, Target, as_format
 from dfdx_py.precision.metrics import Metric
 from dfdx_py.precision.ranges import PROOF_LENGTH
+from dfdx_py.precision.report import Finding
 from dfdx_py.precision.search import Failure, searched
 from dfdx_py.tensor import checks, nesting
 
@@ -118,9 +121,40 @@ class Port:
         options = metric, tolerance, progress, self._run, self._proof_length
         try:
             with preserved(self._module):
-                return searched(self.model, batches, dtype, *options)
+                found = searched(self.model, batches, dtype, *options)
+                report = found.report
+                if report and not report.torch_failure and (more := self._mismatch(found.dtype)):
+                    findings = sorted([*report.findings, more], key=lambda each: each.harmless)
+                    found.report = replace(report, findings=tuple(findings))
+                return found
         finally:
             self._weights.clear()
+
+    def _mismatch(self, format: Format) -> Finding | None:
+        """Where `module.to(dtype)` raises an error when called, which a plan's casts hide."""
+        dtype, paths = torch_dtype(format), list[str]()
+
+        def convert(x: Any) -> Any:
+            is_weight = isinstance(x, torch.nn.Parameter) and x.is_floating_point()
+            return self._converted(x, dtype if is_weight else x.dtype)
+
+        with isolated(), torch.no_grad():
+            twin = copied(self._module, convert).to(dtype)
+            for path, part in twin.named_modules():
+                part.register_forward_pre_hook(lambda *_, path=path: paths.append(path))
+                part.register_forward_hook(lambda *_: paths.__delitem__(-1))
+            args, kwargs = cast(cloned(min(self._inputs, key=_size)), dtype)
+            try:
+                twin(*args, **kwargs)
+            except Exception as error:  # The original ran, so the dtypes are the cause.
+                reason = str(error).partition("\n")[0].rstrip(".")
+                message = (
+                    f"After module.to({dtype}), PyTorch raises an error here, as it does when a "
+                    f"plain attribute or a tensor made in forward keeps its dtype: {reason}."
+                )
+                remedy = "Register it as a buffer, or give it dtype=x.dtype."
+                return Finding(paths[-1] if paths else "", "dtype", message, remedy)
+        return None
 
     def _our_labels(self, labels: Any) -> Any:
         return self._ours(labels) if isinstance(labels, torch.Tensor) else labels

@@ -128,3 +128,43 @@ def test_a_plan_keeps_an_epsilon_that_its_sample_does_not_need():
     plan, ids = interop.plan(module, torch.arange(1, 9)[None], proof_length=16), torch.arange(8)
     assert copy.deepcopy(module).half()(ids).isnan().any()
     assert error(interop.apply_to_torch(plan, module)(ids), module(ids)) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("first", "place"),
+    [
+        (lambda: Fn(lambda self, x: x @ self.table, table=torch.eye(4)), "0"),
+        (lambda: fn(lambda x: x + torch.ones(4)), "1"),
+    ],
+)
+def test_a_tensor_that_half_leaves_behind(first, place):
+    module, x = nn.Sequential(first(), nn.Linear(4, 4)), normal(2, 4)
+    with pytest.raises(RuntimeError):
+        copy.deepcopy(module).half()(x.half())
+    plan = interop.plan(module, x)
+    assert top(plan.report) == (place, "dtype")
+    assert plan.meets_tolerance
+    assert not plan.report.meets_tolerance
+    assert error(interop.apply_to_torch(plan, module)(x.half()), module(x)) < 2e-3
+
+
+class Assigned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kept", torch.ones(4))
+
+    def forward(self, x):
+        before, self.kept = self.kept, 0.999 * self.kept + 0.001 * (x.detach().abs().mean(0) + 2)
+        return x * 1, before
+
+
+def test_a_buffer_that_a_submodule_assigns_moves_under_its_plan():
+    module, x = nn.Sequential(nn.Linear(4, 4), Assigned()), normal(8, 4)
+    model, plan = interop.from_torch(module, x), interop.plan(module, x, dtype=bf16)
+    assert [(f.stage, f.subject) for f in plan.report.findings] == [("state", "1.kept")]
+    mixed = interop.apply_to_torch(plan, module)
+    for _ in range(30):
+        expected, found, ours = module(x)[1], mixed(x)[1], model(dx.array(x.numpy()))[1]
+    assert expected.min() > 1.03
+    assert error(found, expected) < 1e-3
+    assert ours.tolist() == pytest.approx(expected.tolist(), rel=1e-6)
