@@ -1,6 +1,7 @@
 """What ten times the size costs, where work could grow faster: python -m benchmarks.growth
 
 Exits with status 1 if a case takes more than 13 times as long, or more memory than it may.
+`benchmarks.loading` measures the memory of loading a model.
 """
 
 import argparse
@@ -34,8 +35,14 @@ def optimizer_load(count, folder, apart=False):
 
 
 def group_per_parameter(count, folder):
-    weights, _ = parameters(count)
-    return lambda: optim.Adam([{"params": [weight]} for weight in weights])
+    weights, grads = parameters(count)
+
+    def work():
+        opt = optim.Adam([{"params": [weight]} for weight in weights])
+        opt.step(grads)
+        return opt
+
+    return work
 
 
 def step_of_groups(count, folder):
@@ -59,8 +66,8 @@ def sum_of_bytes(size, folder):
 
 TIMES = {
     "opt.load": (optimizer_load, 500),
-    "a group per parameter": (group_per_parameter, 500),
-    "a step of such groups": (step_of_groups, 500),
+    "a group per parameter, and a first step": (group_per_parameter, 500),
+    "a later step of such groups": (step_of_groups, 500),
     "opt.load of such groups": (functools.partial(optimizer_load, apart=True), 500),
     "x[t]": (loop_over(lambda x: (x[t] for t in range(len(x)))), 300),
     "x[t : t + 3]": (loop_over(lambda x: (x[t : t + 3] for t in range(len(x)))), 300),
@@ -93,23 +100,26 @@ MEMORY = {
 
 
 def seconds(work, calls):
-    """The mean processor time of some calls in a row."""
+    """The mean processor time of some calls in a row.
+
+    Their results stay alive, so that both sizes allocate as much. Otherwise the small calls would
+    reuse each other's memory and never meet a full garbage collection, which a large one does.
+    """
     gc.collect()
     start = time.process_time()
-    for _ in range(calls):
-        work()
-    return (time.process_time() - start) / calls
+    results = [work() for _ in range(calls)]
+    return (time.process_time() - start) / len(results)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5, help="the least time of these counts")
+    parser.add_argument("--rounds", type=int, default=3, help="the least time of these counts")
     rounds, misses = parser.parse_args().rounds, []
     print("| Case | Size | Time | At 10 times the size | Growth |\n|---|---|---|---|---|")
     for name, (prepare, size) in TIMES.items():
         with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
             few, many = prepare(size, Path(first)), prepare(10 * size, Path(second))
-            times = [(seconds(few, 10), seconds(many, 1)) for _ in range(rounds)]
+            times = [(seconds(few, 40), seconds(many, 4)) for _ in range(rounds)]
         small, large = map(min, zip(*times, strict=True))
         growth = large / small
         print(f"| {name} | {size:,} | {1e3 * small:.1f} ms | {1e3 * large:.1f} ms | {growth:.1f} |")
