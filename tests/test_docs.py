@@ -12,6 +12,7 @@ import importlib.util
 import re
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -79,7 +80,11 @@ def test_the_blocks_of_a_page_run(page, needs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page.name in COMMANDS:
         assert cli.main(COMMANDS[page.name].split()) == 0
-    run(page, needs)
+    translations = {}
+    if "torch" in needs:  # What a page registers must not reach other tests.
+        translations = importlib.import_module("dfdx_py.interop.aten.registry").TRANSLATIONS
+    with mock.patch.dict(translations):
+        run(page, needs)
 
 
 def test_the_conventions(tmp_path):

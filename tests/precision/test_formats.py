@@ -33,8 +33,9 @@ def test_fp8_rounds_weights_inputs_and_results():
 
     layer, x = nn.Linear(16, 4, bias=False), batch()
     narrow = precision.Plan("e4m3").apply(layer)
-    np.testing.assert_array_equal(narrow.weight, rounded(layer.weight))
-    np.testing.assert_array_equal(narrow(x), rounded(rounded(x) @ rounded(layer.weight).T))
+    weight = rounded(layer.weight.numpy())
+    np.testing.assert_array_equal(narrow.weight.numpy(), weight)
+    np.testing.assert_array_equal(narrow(x).numpy(), rounded(rounded(x) @ weight.T))
     assert narrow(x).sum().backward()[narrow.weight].shape == (4, 16)
 
 
