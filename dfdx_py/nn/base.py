@@ -72,7 +72,7 @@ class BaseModule(tree.Branch):
                 )
             if isinstance(old, Buffer) and isinstance(value, Buffer) and old.shape == value.shape:
                 assigned(old, value.detach())  # To a precision report, this updates the state.
-            if old is not value and isinstance(old, Parameter | BaseModule):
+            if old is not value and isinstance(old, Parameter | BaseModule | list | tuple | dict):
                 note_replacement(old, value)
             if name in ("training", "_hooks"):
                 note(self, name)
@@ -243,13 +243,7 @@ class BaseModule(tree.Branch):
 
 def note_replacement(old: object, new: object) -> None:
     """Tells the trained parameters in `old` that those in `new` have taken their place."""
-    trained = [parameter for parameter in _parameters_in(old) if parameter._has_optimizer]
+    trained = [parameter for parameter in tree.parameters_in(old) if parameter._has_optimizer]
     if trained:
-        for parameter in _parameters_in(new):
+        for parameter in tree.parameters_in(new):
             trained[0]._succeeded_by(parameter)
-
-
-def _parameters_in(value: object) -> list[Parameter]:
-    if isinstance(value, BaseModule):
-        return list(value.parameters())
-    return [value] if isinstance(value, Parameter) else []

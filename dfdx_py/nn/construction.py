@@ -19,6 +19,7 @@ from dfdx_py.kernels.devices import Cpu
 from dfdx_py.kernels.traits import Device
 from dfdx_py.nn.inference import inferred
 from dfdx_py.tensor import checks
+from dfdx_py.tensor.graph import tick
 from dfdx_py.typing import D, E
 
 Bindings = dict[type, dict[object, Any]]
@@ -38,6 +39,7 @@ class Construction:
     def __init__(self, module: Placed, arguments: Sequence[object]) -> None:
         self.module = module
         self.name = type(module).__name__
+        self.start = tick()
         self._arguments = [self._resolve(each) for each in arguments]
         self.bindings = _bind(type(module), self._arguments)
         self.has_dtype = self.has_device = False

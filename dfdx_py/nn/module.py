@@ -80,6 +80,7 @@ class Module(BaseModule, construction.Placed, Generic[E, D]):
     def _settle(self, built: construction.Construction) -> None:
         """What nobody chose follows the parameters, as in `Residual(Linear[f64](8, 8))`."""
         parameters = list(self.parameters())
+        tree.check_none_hidden(self, parameters, built.start)
         dtypes, devices = {p.dtype for p in parameters}, {p.device for p in parameters}
         if len(dtypes) == 1 and not built.has_dtype:
             (self._dtype,) = dtypes

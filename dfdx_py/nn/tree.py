@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 from dfdx_py.errors import ArgumentError
@@ -57,6 +59,52 @@ def variables(
         for kind in kinds:
             for name, variable in members(owner, kind):
                 yield joined(path, name), variable
+
+
+def parameters_in(value: object) -> list[Parameter]:
+    """Those of a parameter, of a module, or of the containers that `members` searches."""
+    found = [parameter for _, parameter in _search("", value, Parameter, ())]
+    for _, module in _search("", value, Branch, ()):
+        found += (parameter for _, parameter in variables(module, [Parameter]))
+    return found
+
+
+def check_none_hidden(module: Branch, own: Iterable[Parameter], since: int) -> None:
+    """Refuses trainable parameters that the module holds only through an object of another kind.
+
+    Unless that is a mere record, it may refer to another model, as a trainer does. So only the
+    parameters count that were made `since` the module's construction began.
+    """
+    known = set(map(id, own))
+    for name, value in vars(module).items():
+        for path, holder in _holders(name, value):
+            is_record = dataclasses.is_dataclass(holder) or isinstance(holder, SimpleNamespace)
+            for parameter in parameters_in(_attributes(holder)):
+                is_ours = is_record or parameter._written > since
+                if is_ours and parameter.is_traced and id(parameter) not in known:
+                    raise ArgumentError(
+                        f"{type(module).__name__}.{path} keeps layers or parameters in a "
+                        f"{type(holder).__name__}, where they would be neither trained nor saved. "
+                        "Use a module, a list or a dict. If they are to stay out, freeze them."
+                    )
+
+
+def _holders(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """The value, or the items of a list, tuple or dict, that the search does not enter."""
+    items: Iterable[tuple[str, object]] = [(name, value)]
+    if isinstance(value, dict | list | tuple):
+        keyed = value.items() if isinstance(value, dict) else enumerate(value)
+        items = ((f"{name}.{key}", item) for key, item in keyed)
+    for path, item in items:
+        has_attributes = hasattr(item, "__dict__") or dataclasses.is_dataclass(item)
+        if has_attributes and not isinstance(item, Branch | type | ModuleType):
+            yield path, item
+
+
+def _attributes(holder: Any) -> list[object]:
+    if hasattr(holder, "__dict__"):
+        return list(vars(holder).values())
+    return [getattr(holder, field.name, None) for field in dataclasses.fields(holder)]
 
 
 def distinct(named: Iterable[tuple[str, Found]]) -> Iterator[tuple[str, Found]]:

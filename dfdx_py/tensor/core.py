@@ -14,7 +14,7 @@ from dfdx_py.dtypes import INTEGERS, DType, bool_, i32, i64, u8
 from dfdx_py.errors import DTypeError, GradientError, ShapeError
 from dfdx_py.kernels.array import Array, Shape
 from dfdx_py.kernels.traits import Device
-from dfdx_py.tensor import escapes
+from dfdx_py.tensor import callers, escapes
 from dfdx_py.tensor.advice import FOR_TENSORS, advising
 from dfdx_py.tensor.graph import Node, modes
 from dfdx_py.typing import D, E, T
@@ -359,6 +359,12 @@ class Tensor(Generic[T_any, D_any]):
                 raise GradientError(
                     "a tensor from .traced() never changes, so an operator such as -= cannot "
                     "update it. Make it an nn.Parameter, or write x = (x - step).traced()."
+                )
+            if name := callers.unused_loop_variable(sys._getframe(1)):
+                raise DTypeError(
+                    f"a tensor never changes, so this only rebinds the loop's variable {name!r}, "
+                    "which is not used again. Store the result, as in values[key] = x - step, or "
+                    "loop over model.parameters() and model.buffers(), which change in place."
                 )
             return NotImplemented
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dis
-import itertools
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from dfdx_py.errors import GradientError
-from dfdx_py.kernels.memo import memoize
+from dfdx_py.tensor import callers
 from dfdx_py.tensor.graph import Node, modes
 
 if TYPE_CHECKING:
@@ -38,28 +36,10 @@ def check_float(x: Tensor, caller: FrameType) -> None:
     """
     if x._node is None:
         return
-    asker = _asker(caller.f_code, caller.f_lasti)
+    asker = callers.operation(caller)
     if asker in ("%", "%=", *_PREDICATES) or (asker == "float" and not modes.in_transform):
         return
     check(x, "a conversion to a Python float", "x.item()")
-
-
-@memoize(1024)
-def _asker(code: CodeType, offset: int) -> str | None:
-    """The operator at this offset, or the last name of the function that is called there."""
-    instructions = dis.get_instructions(code)
-    *earlier, current = itertools.takewhile(lambda each: each.offset <= offset, instructions)
-    if current.opname == "BINARY_OP":
-        return current.argrepr
-    # The callee's source starts where the call's does, and the arguments' starts later.
-    start = _start(current)
-    names = (each.argval for each in reversed(earlier) if _start(each) == start)
-    return next((name for name in names if isinstance(name, str)), None)
-
-
-def _start(instruction: dis.Instruction) -> object:
-    place = instruction.positions
-    return place and (place.lineno, place.col_offset)
 
 
 def _reaches_leaf(root: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from dfdx_py.errors import GradientError
 from dfdx_py.tensor import checks
@@ -54,6 +55,11 @@ class Gradients:
         else:
             reason = "the result does not depend on it. Use .get(tensor) where that is expected"
         raise GradientError(f"no gradient for this {checks.summary(tensor)} tensor: {reason}.")
+
+    if not TYPE_CHECKING:
+
+        def __setitem__(self, tensor, value):
+            raise GradientError("a gradient cannot be set. For new ones, use grads.map(function).")
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Gradients:
         """New gradients: `function` of each one, which keeps its shape, dtype and device.

@@ -6,7 +6,7 @@ import pytest
 
 import dfdx_py as dx
 from dfdx_py import nn
-from dfdx_py.errors import GradientError, ShapeError
+from dfdx_py.errors import ArgumentError, DTypeError, GradientError, ShapeError
 
 
 def test_a_step_by_hand(dtype, device):
@@ -51,3 +51,59 @@ def test_a_traced_tensor_cannot_seem_to_be_updated():
     assert (x.item(), y.item()) == (1, 2)
     with dx.no_grad(), pytest.raises(GradientError, match=r"Make it an nn\.Parameter"):
         x -= 1
+
+
+def average_state(model):
+    for key, value in model.state_dict().items():
+        if key != "bias":
+            value *= 0.5
+            value += 0.5
+
+
+def step_detached(model):
+    for value in map(dx.Tensor.detach, model.parameters()):
+        value -= 1
+
+
+def step_rows(model):
+    with dx.no_grad():
+        for row in model.weight:
+            row /= 2
+
+
+@pytest.mark.parametrize("update", [average_state, step_detached, step_rows])
+def test_an_update_that_only_rebinds_a_loops_variable_is_refused(update):
+    with pytest.raises(DTypeError, match="only rebinds the loop's variable"):
+        update(nn.Linear(2, 2))
+
+
+def test_an_update_whose_result_is_used_is_a_new_tensor():
+    state, doubled, total = {"a": dx.array(1.0)}, [], dx.array(0.0)
+    for key, value in state.items():
+        total += value
+        value *= 2
+        doubled.append(value)
+        state[key] += 2
+    for last in doubled:
+        last += 3
+    assert [x.item() for x in (total, doubled[0], state["a"], last)] == [1, 2, 3, 5]
+    for rising in doubled:
+        while rising.item() < 4:
+            rising += 1
+
+
+@pytest.mark.parametrize("kind", [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SiLU, nn.Dropout])
+def test_the_result_of_an_inplace_layer_must_be_used(kind):
+    x = dx.zeros(2)
+    with pytest.raises(ArgumentError, match=r"Write x = layer\(x\)"):
+        kind(inplace=True)(x)
+    kind()(x)
+    nn.Sequential(kind(inplace=True))(x)
+    assert kind(inplace=True)(x).tolist() == [0, 0]
+
+
+def test_a_gradient_cannot_be_updated():
+    weight = nn.Parameter(dx.ones(2))
+    grads = weight.sum().backward()
+    with pytest.raises(GradientError, match=r"grads\.map"):
+        grads[weight] *= 0.5

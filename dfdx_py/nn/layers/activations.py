@@ -6,6 +6,7 @@ Where PyTorch has an `inplace` option it is accepted, but a tensor never changes
 from __future__ import annotations
 
 from dfdx_py.nn.layers.initial import filled_parameter
+from dfdx_py.nn.layers.simple import InPlaceOption
 from dfdx_py.nn.module import Module, Stateless
 from dfdx_py.tensor import Tensor, checks
 from dfdx_py.tensor.ops import activations
@@ -14,23 +15,26 @@ from dfdx_py.tensor.ops.softmax import log_softmax, softmax
 from dfdx_py.typing import D, E, T
 
 
-class ReLU(Stateless):
+class ReLU(InPlaceOption):
     """max(x, 0). PyTorch's `inplace` is accepted, but a tensor never changes."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self._inplace = inplace
 
     def forward(self, input: Tensor[T, D]) -> Tensor[T, D]:
+        self._check_result_is_used()
         return relu(input)
 
 
-class LeakyReLU(Stateless):
+class LeakyReLU(InPlaceOption):
     """x where it is positive, else negative_slope * x."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = checks.number("LeakyReLU", "negative_slope", negative_slope)
+        self._inplace = inplace
 
     def forward(self, input: Tensor[E, D]) -> Tensor[E, D]:
+        self._check_result_is_used()
         return activations.leaky_relu(input, self.negative_slope)
 
     def extra_repr(self) -> str:
@@ -64,13 +68,15 @@ class PReLU(Module[E, D]):
         return self._options("num_parameters")
 
 
-class ELU(Stateless):
+class ELU(InPlaceOption):
     """x where it is positive, else alpha * (exp(x) - 1)."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = checks.number("ELU", "alpha", alpha)
+        self._inplace = inplace
 
     def forward(self, input: Tensor[E, D]) -> Tensor[E, D]:
+        self._check_result_is_used()
         return activations.elu(input, self.alpha)
 
     def extra_repr(self) -> str:
@@ -91,13 +97,14 @@ class GELU(Stateless):
         return self._options("approximate")
 
 
-class SiLU(Stateless):
+class SiLU(InPlaceOption):
     """x * sigmoid(x)."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self._inplace = inplace
 
     def forward(self, input: Tensor[E, D]) -> Tensor[E, D]:
+        self._check_result_is_used()
         return activations.silu(input)
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+
+from dfdx_py.errors import ArgumentError
 from dfdx_py.nn import functional as F
 from dfdx_py.nn.module import Stateless
-from dfdx_py.tensor import Tensor, checks
+from dfdx_py.tensor import Tensor, callers, checks
 from dfdx_py.tensor.ops.shapes import flatten
 from dfdx_py.typing import D, E, T
 
@@ -19,7 +22,21 @@ class Identity(Stateless):
         return input
 
 
-class Dropout(Stateless):
+class InPlaceOption(Stateless):
+    """A layer that takes PyTorch's `inplace`, though a tensor never changes."""
+
+    _inplace = False
+
+    def _check_result_is_used(self) -> None:
+        """Call it from `forward`."""
+        if self._inplace and callers.discards_result(sys._getframe(2)):
+            raise ArgumentError(
+                f"{type(self).__name__}: a tensor never changes, even with inplace=True, and this "
+                "call drops its result. Write x = layer(x)."
+            )
+
+
+class Dropout(InPlaceOption):
     """In training, zeroes each element with probability p and divides the others by 1 - p.
 
     PyTorch's `inplace` is accepted, but a tensor never changes.
@@ -27,8 +44,10 @@ class Dropout(Stateless):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = checks.number("Dropout", "p", p, 0, 1)
+        self._inplace = inplace
 
     def forward(self, input: Tensor[E, D]) -> Tensor[E, D]:
+        self._check_result_is_used()
         return F.dropout(input, self.p, self.training)
 
     def extra_repr(self) -> str:
