@@ -72,7 +72,7 @@ class BaseModule(tree.Branch):
                 )
             if isinstance(old, Buffer) and isinstance(value, Buffer) and old.shape == value.shape:
                 assigned(old, value.detach())  # To a precision report, this updates the state.
-            if old is not value and isinstance(old, Parameter | BaseModule | list | tuple | dict):
+            if old is not value and _looks_trained(old):
                 note_replacement(old, value)
             if name in ("training", "_hooks"):
                 note(self, name)
@@ -247,3 +247,10 @@ def note_replacement(old: object, new: object) -> None:
     if trained:
         for parameter in tree.parameters_in(new):
             trained[0]._succeeded_by(parameter)
+
+
+def _looks_trained(value: object) -> bool:
+    """A container goes by its first item, so that setting a long history stays cheap."""
+    if isinstance(value, list | tuple | dict):
+        value = next(iter(value.values() if isinstance(value, dict) else value), None)
+    return isinstance(value, Parameter | BaseModule)
