@@ -59,7 +59,7 @@ SUMS_INFINITIES = "bilinear|bcewith|with_logits"
 """Entries that sum their terms in another order, so that one has NaN for the other's infinity."""
 STATED = {
     "^(sign|sgn)$": "the sign of NaN is NaN",
-    "^(byte|int|long|to)$": "a cast to an integer clamps, and NaN gives 0",
+    "^(byte|int|long|to|(select|slice)_scatter)$": "a cast clamps, and NaN gives 0",
 }
 """The same for other values, on inputs that are not the sample's own."""
 
