@@ -11,6 +11,7 @@ from dfdx_py.nn import Parameter, tree
 from dfdx_py.precision.bounds.proof import Proof, prove
 from dfdx_py.precision.choices import Choice, Choices, Extent
 from dfdx_py.precision.experiment import Experiment
+from dfdx_py.precision.masks import mask_choices
 from dfdx_py.precision.usage import largest
 from dfdx_py.tensor import checks, nesting
 from dfdx_py.tensor.variable import Variable
@@ -68,6 +69,10 @@ class Ranges:
                         found |= {("operands", reader), ("results", reader)}
         return found
 
+    @functools.cached_property
+    def _for_masks(self) -> set[Choice]:
+        return mask_choices(self._experiment, sums_overflow=self.is_narrower)
+
     def _measured(self, numbers: Iterable[int]) -> dict[Choice, float]:
         found: dict[Choice, float] = {}
         for number in numbers:
@@ -85,12 +90,13 @@ class Ranges:
     def required(self, numbers: Sequence[int]) -> set[Choice]:
         """By the proof, or else by the headroom on these batches."""
         if not self.is_narrower:
-            return self._for_weights
+            return self._for_weights | self._for_masks
         if self.proof:
             found = _beyond(self._limit / _ROUNDING_ROOM, self.proof.extents)
         else:
             sizes = self._measured(numbers)
             found = {choice for choice in sizes if sizes[choice] * HEADROOM > self._limit}
+            found |= self._for_masks
         written = self._experiment.state.items()
         found |= {("storage", key) for key, writer in written if ("results", writer) in found}
         return found | self._for_weights

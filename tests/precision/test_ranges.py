@@ -124,3 +124,36 @@ def test_the_proof_takes_the_branch_for_padding_that_its_sample_lacks(length):
     plan = precision.plan(model, COMMON, COMMON >= 0, proof_length=16)
     assert dx.isnan(model.to(f16)(COMMON, COMMON > 7)).any()
     assert relative_error(plan.apply(model)(COMMON, COMMON > 7), model(COMMON, COMMON > 7)) < 2e-3
+
+
+class TakesAMask(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.table, self.mask_dtype = nn.Embedding(100, WIDTH), dtype
+        self.attend = nn.Lambda(
+            lambda x, bias: nn.functional.softmax(x @ x.swapaxes(1, 2) / WIDTH + bias, -1) @ x
+        )
+
+    def forward(self, ids, mask):
+        x = self.table(ids)
+        dtype = self.mask_dtype or x.dtype
+        return self.attend(x, (1 - mask[:, None].to(dtype)) * -dtype.max)
+
+
+@pytest.mark.parametrize(("of_mask", "wide"), [(dx.f32, ("", "attend")), (None, ())])
+def test_a_mask_of_the_lowest_f32_stays_finite_in_bf16(of_mask, wide):
+    dx.manual_seed(0)
+    model = TakesAMask(of_mask)
+    plan = precision.plan(model, COMMON, COMMON >= 0, dtype=bf16, proof_length=16)
+    assert plan.wide == wide
+    assert relative_error(plan.apply(model)(COMMON, COMMON > 7), model(COMMON, COMMON > 7)) < 1e-2
+
+
+def test_a_measured_plan_holds_on_a_wholly_masked_row_that_its_sample_lacks():
+    def weights(x, mask):
+        return nn.functional.softmax(x + (1 - mask.to(x.dtype)) * -x.dtype.max, -1)
+
+    model, x = nn.Lambda(weights), dx.full((2, 6), -20.0)
+    plan = precision.plan(model, x, COMMON % 6 < 4)
+    assert dx.isnan(model(x.to(f16), COMMON > 7)).any()
+    assert dx.isfinite(plan.apply(model)(x.to(f16), COMMON > 7)).all()
