@@ -15,6 +15,7 @@ import dfdx_py as dx
 from benchmarks.prompts import prompts
 from benchmarks.timing import in_a_process, peak_megabytes
 from dfdx_py import models, nn, precision
+from dfdx_py.nn import functional as F
 
 DEPTHS, TOKENS = (3, 30), (8, 128)
 
@@ -66,19 +67,24 @@ def in_pytorch(name, plan, model):
 
 
 def on_unseen(name, model, versions, count):
-    """For each version: the prompts with finite logits, and its top-1 agreement with f32."""
-    finite, agreed, rows = dict.fromkeys(versions, 0), dict.fromkeys(versions, 0), 0
+    """For each version: the prompts with finite logits, and its agreement with f32."""
+    finite, agreed, divergence = (dict.fromkeys(versions, 0) for _ in range(3))
+    rows = 0
     for text in prompts(count):
         inputs = models.example_inputs(name, model, text)
-        expected = model(**inputs).argmax(-1)
-        rows += expected.size
+        expected = F.log_softmax(model(**inputs))
+        rows += expected.shape[1]
         for label, version in versions.items():
-            logits = version(**inputs)
-            is_finite = dx.isfinite(logits).all(-1)
+            found = F.log_softmax(version(**inputs).to(dx.f32))
+            is_finite = dx.isfinite(found).all(-1)
             finite[label] += is_finite.all().item()
-            agreed[label] += ((logits.argmax(-1) == expected) & is_finite).sum().item()
-    for label in versions:
-        print(f"{label}: {finite[label]} of {count} finite, top-1 {agreed[label] / rows:.2%}")
+            agreed[label] += ((found.argmax(-1) == expected.argmax(-1)) & is_finite).sum().item()
+            divergence[label] += (expected.exp() * (expected - found)).sum().item()
+    for label in versions if count else ():
+        print(
+            f"{label}: {finite[label]} of {count} finite, top-1 {agreed[label] / rows:.2%}, "
+            f"KL {divergence[label] / rows:.1e}"
+        )
 
 
 def published(name, target, count, with_torch):
@@ -90,9 +96,12 @@ def published(name, target, count, with_torch):
     print(
         f"planning: {seconds:.0f} s; peak {peak:.0f} MiB, {peak / megabytes(model):.2f}x the model"
     )
-    if isinstance(model, models.ResNet) or plan.dtype.simulates:
+    if isinstance(model, models.ResNet):
         return
     print(f"linear layers' work on {plan.dtype} operands: {linear_work_share(plan, model):.1%}")
+    if plan.dtype.simulates:
+        dx.no_grad(on_unseen)(name, model, {"plan": plan.apply(model)}, count)
+        return
     versions = {"all narrow": model.to(plan.dtype.storage), "plan": plan.apply(model)}
     with dx.no_grad():
         ratio = slowdown(versions["plan"], versions["all narrow"])

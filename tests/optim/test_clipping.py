@@ -98,7 +98,10 @@ def test_params_leaves_out_the_gradient_of_a_traced_input():
 @pytest.mark.dtypes([f16])
 @pytest.mark.parametrize(
     "shrink",
-    [lambda grads: grads.map(lambda g: g * 2**-30), lambda g: optim.clip_grad_norm(g, 2**-30)],
+    [
+        lambda grads: grads.map(lambda g: g * 2**-30),
+        lambda g: optim.clip_grad_norm(copy.copy(g), 2**-30),
+    ],
 )
 def test_scaled_gradients_reach_the_step_unrounded(shrink, dtype, device):
     (weight,), grads = with_gradients([[1]], dtype, device)

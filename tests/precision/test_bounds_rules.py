@@ -82,7 +82,7 @@ def binary(op):
 
 
 def reducing(op, **kwargs):
-    return lambda m, x, y: [op(x, axis, **kwargs) for axis in (-1, 1, (0, 2), None)]
+    return lambda m, x, y: [op(x, axis=axis, **kwargs) for axis in (-1, 1, (0, 2), None)]
 
 
 def made(op, *args):
@@ -141,8 +141,8 @@ NORMS = {
     "centred": lambda x: centred(x) / dx.sqrt(mean_square(centred(x)) + 1e-5),
     "by_variance": lambda x: centred(x) * dx.rsqrt(x.var(-1, keepdims=True) + 1e-5),
     "by_deviation": lambda x: centred(x) / (x.std(-1, correction=1, keepdims=True) + 1e-3),
-    "by_length": lambda x: x / dx.linalg.vector_norm(x, -1, keepdims=True),
-    "by_clipped_length": lambda x: x / dx.linalg.vector_norm(x, -1, keepdims=True).clip(1e-4),
+    "by_length": lambda x: x / dx.linalg.vector_norm(x, axis=-1, keepdims=True),
+    "by_clipped_length": lambda x: x / dx.linalg.vector_norm(x, axis=-1, keepdims=True).clip(1e-4),
 }
 NOT_NORMS = {
     "of_another": lambda x: x / dx.sqrt(mean_square(x / 8) + 1e-5),

@@ -103,7 +103,7 @@ def _std(op: Op, x: Bound, axis: Any = None, *, correction: float = 0, **kwargs:
 
 
 @rule(statistics.vector_norm)
-def _vector_norm(op: Op, x: Bound, axis: Any = None, *, ord: float = 2, **kwargs: Any) -> Bound:
+def _vector_norm(op: Op, x: Bound, *, axis: Any = None, ord: float = 2, **kwargs: Any) -> Bound:
     if float(ord) < 1:
         return Bound(0, math.inf)
     terms, _, most = _terms(x, axis)
