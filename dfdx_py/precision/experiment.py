@@ -55,7 +55,7 @@ def undisturbed() -> Iterator[None]:
 
 def frugal() -> AbstractContextManager[None]:
     """Batches and dtypes keep changing here, so the CPU's cache of memory would mostly lie idle."""
-    return cache.limited(48 << 20)
+    return cache.limited(16 << 20)
 
 
 class _Widened(Parameter):
