@@ -8,7 +8,6 @@ import platform
 
 import numpy as np
 import pytest
-import torch
 
 import dfdx_py as dx
 from dfdx_py.kernels.native.host import host
@@ -68,6 +67,22 @@ def test_normal_products_that_cancel_to_a_subnormal(exponent, product):
     assert (exact(ours(a) @ ours(b)) == 2.0 ** (product - 14)).all()
 
 
+def convolution_and_adjoints(x, w, grad, stride=1, padding=0, dilation=1, groups=1):
+    """Tap by tap, in f64."""
+    padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    images, grads = (a.reshape(len(a), groups, -1, *a.shape[2:]) for a in (padded, grad))
+    filters = w.reshape(groups, -1, *w.shape[1:])
+    y, of_images, of_filters = map(np.zeros_like, (grads, images, filters))
+    for tap in np.ndindex(w.shape[2:]):
+        starts = zip(np.multiply(tap, dilation), grad.shape[2:], strict=True)
+        window = ..., *(slice(start, start + (n - 1) * stride + 1, stride) for start, n in starts)
+        y += np.einsum("ngchw,goc->ngohw", images[window], filters[..., *tap])
+        of_images[window] += np.einsum("ngohw,goc->ngchw", grads, filters[..., *tap])
+        of_filters[..., *tap] = np.einsum("ngohw,ngchw->goc", grads, images[window])
+    inside = ..., *(slice(padding, padding + n) for n in x.shape[2:])
+    return y.reshape(grad.shape), of_images[inside].reshape(x.shape), of_filters.reshape(w.shape)
+
+
 @pytest.mark.parametrize(
     ("image", "weight", "options"),
     [
@@ -79,11 +94,6 @@ def test_normal_products_that_cancel_to_a_subnormal(exponent, product):
     ],
 )
 def test_one_tiny_value_in_a_convolution_and_its_gradients(image, weight, options, guard_pages):
-    def reference(x, w, grad):
-        x, w = (torch.tensor(values, requires_grad=True) for values in (x, w))
-        y = torch.nn.functional.conv2d(x, w, **options)
-        return y.detach(), *torch.autograd.grad(y, (x, w), torch.tensor(grad))
-
     random = np.random.default_rng(0)
     result = F.conv2d(dx.zeros(image), dx.zeros(weight), **options).shape
     shapes = image, weight, result
@@ -95,8 +105,9 @@ def test_one_tiny_value_in_a_convolution_and_its_gradients(image, weight, option
         x, w = ours(given[0]).traced(), ours(given[1]).traced()
         y = F.conv2d(x, w, **options)
         grads = y.backward(ours(given[2]))
-        for found, wanted in zip((y, grads[x], grads[w]), reference(*given), strict=True):
-            np.testing.assert_array_equal(exact(found), exact(ours(wanted.numpy())))
+        expected = convolution_and_adjoints(*given, **options)
+        for found, wanted in zip((y, grads[x], grads[w]), expected, strict=True):
+            np.testing.assert_array_equal(exact(found), exact(ours(wanted)))
 
 
 def test_a_tiny_row_leaves_the_other_rows_right():
