@@ -164,20 +164,3 @@ def test_running_statistics_move_in_the_compute_type(momentum, dtype, device):
     assert (mean.dtype, variance.dtype) == (dtype.compute, dtype.compute)
     assert_close(mean, kept + momentum * exact(x).mean((0, 2)), ulps=8)
     assert_close(variance, kept + momentum * exact(x).var((0, 2), ddof=1), ulps=8)
-
-
-@pytest.mark.dtypes([dx.f64, dx.f32, dx.bf16])
-@pytest.mark.parametrize("kind", ["labels", "probabilities", "weight", "smoothing"])
-def test_cross_entropy_where_one_log_probability_overflows(kind, dtype, device):
-    top = 2.0 ** (1023 if dtype is dx.f64 else 127)
-    x = tensor([[top, -top], [0, 0]], dtype, device).traced()
-    labels = dx.array([1, 0], device=device)
-    quarters = tensor([0.25, 0.25], dtype, device)
-    loss, share = {
-        "labels": lambda: (F.cross_entropy(x, labels), 1 / 2),
-        "probabilities": lambda: (F.cross_entropy(x, dx.one_hot(labels, 2, dtype=dtype)), 1 / 2),
-        "weight": lambda: (F.cross_entropy(x, labels, quarters, reduction="none")[0], 1 / 4),
-        "smoothing": lambda: (F.cross_entropy(x, labels, label_smoothing=0.5), 3 / 8),
-    }[kind]()
-    assert loss.item() == 2 * share * top
-    assert loss.backward()[x][0].tolist() == [share, -share]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
-
-import numpy as np
 
 from dfdx_py.dtypes import i64
 from dfdx_py.errors import ArgumentError, OutOfRangeError, ShapeError
@@ -19,7 +17,7 @@ from dfdx_py.tensor.core import Tensor
 from dfdx_py.tensor.dispatch import op
 from dfdx_py.tensor.ops.logic import where
 from dfdx_py.tensor.ops.reductions import sum_over
-from dfdx_py.tensor.ops.softmax import composed_log_softmax, log_softmax, logsumexp
+from dfdx_py.tensor.ops.softmax import composed_log_softmax, log_softmax
 from dfdx_py.tensor.primitives import cast, evaluate, gather, reshape, widen
 from dfdx_py.typing import D, E
 
@@ -80,53 +78,18 @@ def cross_entropy(
         )
         checks.alike(_NAME, ("the input", "the target"), input, target)
         shares = reshape(widen(target), x.shape) * (1 - smoothing) + smoothing / classes
-        shares = shares if weight is None else shares * weight
-
-        def against_shares(log_probabilities: Tensor, factor: int) -> Tensor:
-            losses = _against_shares(log_probabilities, shares)
-            return _reduced(input, losses, losses.size, reduction, factor)
-
-        return _in_range(against_shares(log_softmax(widen(x), 1), 1), x, against_shares)
+        losses = _against_shares(widen(x), shares if weight is None else shares * weight)
+        return _reduced(input, losses, losses.size, reduction)
 
     labels = _checked_labels(_NAME, input, x, target, ignore_index)
     x = widen(x) if smoothing else x
-
-    def against_labels(log_probabilities: Tensor | None, factor: int) -> Tensor:
-        own = (
-            _label_losses(x, labels)
-            if log_probabilities is None
-            else _picked(log_probabilities, labels)
-        )
-        losses, total, scale = _weighted(own, labels, weight, reduction)
-        if smoothing:
-            mask, _ = labels.mask_and_index()
-            shares = cast(mask, x.dtype) * (smoothing / classes)
-            every = log_softmax(x, 1) if log_probabilities is None else log_probabilities
-            spread = _against_shares(every, shares if scale is None else shares * scale)
-            losses = losses * (1 - smoothing) + where(mask, spread, 0)
-        return _reduced(input, losses, total, reduction, factor)
-
-    result = against_labels(None, 1)
-    if reduction != "mean" and weight is None and not smoothing:
-        return result  # Nothing shrinks a loss that has overflowed.
-    return _in_range(result, x, against_labels)
-
-
-def _in_range(result: Tensor, x: Tensor, loss: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """`result`, unless a log-probability overflowed on the way. Half of one never does."""
-    faults = _count_not_finite(result)
-    if not faults:
-        return result
-    x = widen(x)
-    whole = log_softmax(x, 1)
-    overflowed = (whole == -math.inf) & (x > -math.inf)
-    halves = where(overflowed, x / 2 - logsumexp(x, 1, keepdims=True) / 2, whole / 2)
-    again = loss(halves, 2)
-    return again if _count_not_finite(again) < faults else result
-
-
-def _count_not_finite(x: Tensor) -> int:
-    return x.size - int(np.count_nonzero(np.isfinite(x._device.to_numpy(x._array))))
+    losses, total, weight = _weighted(_label_losses(x, labels), labels, weight, reduction)
+    if smoothing:
+        mask, _ = labels.mask_and_index()
+        shares = cast(mask, x.dtype) * (smoothing / classes)
+        spread = _against_shares(x, shares if weight is None else shares * weight)
+        losses = losses * (1 - smoothing) + where(mask, spread, 0)
+    return _reduced(input, losses, total, reduction)
 
 
 @op
@@ -203,24 +166,20 @@ def _weighted(
     return losses * weights, weights.sum(), weight
 
 
-def _reduced(
-    x: Tensor, losses: Tensor, count: Tensor | int, reduction: Reduction, factor: int = 1
-) -> Tensor:
+def _reduced(x: Tensor, losses: Tensor, count: Tensor | int, reduction: Reduction) -> Tensor:
+    if reduction == "none":
+        return cast(reshape(losses, _loss_shape(x)), x.dtype)
     divisor = 1
     if reduction == "mean" and isinstance(count, Tensor):
         losses = losses / where(count == 0, 1, count)
     elif reduction == "mean" and isinstance(count, int):
         divisor = max(count, 1)
-    if reduction != "none":
-        losses = sum_over(losses, tuple(range(losses.ndim)), divisor)
-    result = reshape(losses, _loss_shape(x) if reduction == "none" else ())
-    return cast(result if factor == 1 else result * factor, x.dtype)
+    return cast(reshape(sum_over(losses, tuple(range(losses.ndim)), divisor), ()), x.dtype)
 
 
-def _against_shares(log_probabilities: Tensor, shares: Tensor) -> Tensor:
-    (samples, _, *places), dtype = log_probabilities.shape, log_probabilities.dtype
-    operands = shares, log_probabilities
-    return evaluate(_NAME, _surprise, operands, dtype, dtype, (samples, 1, *places))
+def _against_shares(x: Tensor, shares: Tensor) -> Tensor:
+    summed_to = (x.shape[0], 1, *x.shape[2:])
+    return evaluate(_NAME, _surprise, (shares, log_softmax(x, 1)), x.dtype, x.dtype, summed_to)
 
 
 def _picked(log_probabilities: Tensor, labels: _Labels) -> Tensor:
